@@ -1,0 +1,98 @@
+"""The plan: how a run uses this machine. Under one plan, results repeat bit for bit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+from pydantic import PositiveInt
+
+from robeval.errors import InputError, explained
+from robeval.settings import Settings
+
+Precision = Literal["float32", "tf32", "bfloat16"]
+
+# Temporaries and fragmentation come on top of the graphs that the budget pays for.
+_SHARE_OF_FREE_MEMORY = 0.6
+_MEMORY_GRAIN = 2**28
+
+
+class Plan(Settings):
+    device: str
+    threads: PositiveInt
+    attack_precision: Precision
+    """The denoiser's precision in attack gradients. Verdicts use the defense's own."""
+    memory_bytes: PositiveInt
+    """The budget for autograd graphs. Batch sizes follow from it."""
+
+
+def choose_plan(device: str | torch.device | None = None) -> Plan:
+    chosen = usable_device(device)
+    budget = int(_SHARE_OF_FREE_MEMORY * free_memory(chosen))
+    return Plan(
+        device=str(chosen),
+        threads=torch.get_num_threads(),
+        attack_precision="bfloat16" if _has_bfloat16(chosen) else "float32",
+        memory_bytes=max(budget // _MEMORY_GRAIN, 1) * _MEMORY_GRAIN,
+    )
+
+
+def usable_device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    with explained(f"Cannot use the device '{name}'", "Choose cpu, cuda or cuda:N."):
+        device = torch.empty(0, device=name).device
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"The device '{name}' is not supported. Choose cpu, cuda or cuda:N.")
+    return device
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min([int(psutil.virtual_memory().available), *_control_group_limits()])
+
+
+def _control_group_limits() -> Iterator[int]:
+    """Containers and Slurm jobs get less memory than the machine shows."""
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for name in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):
+                file = Path("/sys/fs/cgroup", name)
+                if file.exists() and (limit := file.read_text().strip()).isdigit():
+                    yield int(limit) - psutil.Process().memory_info().rss
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def following(plan: Plan) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(plan.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def arithmetic(precision: Precision) -> Iterator[None]:
+    """Repeatable CUDA kernels, and TF32 only where it was asked for: cuDNN's default is on."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, precision == "tf32"
+    try:
+        with torch.backends.cudnn.flags(
+            enabled=True, benchmark=False, deterministic=True, allow_tf32=precision == "tf32"
+        ):
+            yield
+    finally:
+        matmul.allow_tf32 = before

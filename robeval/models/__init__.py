@@ -1,0 +1,1 @@
+"""Loaders and adapters: each network's scaling, size and timestep convention ends here."""

@@ -1,0 +1,32 @@
+"""`timm:NAME`, or `timm:NAME@FILE` with local weights."""
+
+import timm
+
+from robeval.errors import unknown_name
+from robeval.models.classifier import Preprocessed
+from robeval.models.network import LoadedNetwork, Network
+from robeval.models.weights import downloading, load_strictly, read_weights
+
+
+def load_classifier(reference: str) -> Network:
+    name, _, file = reference.partition("@")
+    if ":" not in name:
+        names = {*timm.list_models(), *timm.list_pretrained()}
+        if name not in names:
+            raise unknown_name("timm model", name, names)
+    if file:
+        weights = read_weights(file)
+        network = timm.create_model(name)
+        head = weights.get(f"{network.pretrained_cfg['classifier']}.weight")  # type: ignore[index]
+        if head is not None and len(head) != network.num_classes:
+            network = timm.create_model(name, num_classes=len(head))
+        load_strictly(network, weights, file)
+    else:
+        with downloading(f"timm:{name}"):
+            network = timm.create_model(name, pretrained=True)
+    config = timm.data.resolve_model_data_config(network)
+    fixed_size = bool(network.pretrained_cfg.get("fixed_input_size"))  # type: ignore[union-attr]
+    model = Preprocessed(
+        network, config["mean"], config["std"], config["input_size"][1:], fixed_size
+    )
+    return LoadedNetwork(model, f"timm:{reference}")

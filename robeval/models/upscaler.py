@@ -1,0 +1,23 @@
+"""One calling convention for every super-resolution network: [0, 1] in, unclamped out."""
+
+from torch import nn
+
+from robeval.models.network import BorrowedNetwork, Network
+from robeval.models.references import load_reference
+
+LOADERS = {
+    "pocket": "pocket:load_upscaler",
+    "spandrel:": "spandrel_models:load_upscaler",
+    "super-image:": "super_image_models:load_upscaler",
+}
+
+
+def load_upscaler(model: str | nn.Module, scale: int) -> Network:
+    loaded = (
+        load_reference("super-resolution model", model, LOADERS, scale=scale)
+        if isinstance(model, str)
+        else model
+    )
+    if isinstance(loaded, Network):
+        return loaded
+    return BorrowedNetwork(loaded, model if isinstance(model, str) else None)

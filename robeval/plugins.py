@@ -1,0 +1,96 @@
+"""Finding users' code: `file.py:name`, `module:name`, decorators and entry points."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from robeval.errors import InputError, explained, unknown_name
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+def existing_file(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file '{name}'. Check the path; it starts from {Path.cwd()}.")
+    return path
+
+
+def source_digest(reference: str) -> str | None:
+    """The hash of the file behind a `file.py:name` reference."""
+    location = reference.rpartition(":")[0]
+    if not location.endswith(".py"):
+        return None
+    return hashlib.sha256(existing_file(location).read_bytes()).hexdigest()
+
+
+def import_object(reference: str) -> Any:
+    location, _, name = reference.rpartition(":")
+    with explained(f"Cannot import '{location}'", "Fix it, or check the name."):
+        if digest := source_digest(reference):
+            module = _import_file(existing_file(location).resolve(), digest)
+        else:
+            _search_for_imports_in(Path.cwd())
+            module = importlib.import_module(location)
+    if not hasattr(module, name):
+        public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise unknown_name(f"name in {location}:", name, public)
+    return getattr(module, name)
+
+
+def _import_file(path: Path, digest: str) -> ModuleType:
+    name = f"_robeval_{hashlib.sha256(f'{path}{digest}'.encode()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        _search_for_imports_in(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            # Compiled here, as cached bytecode can miss an edit made within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search_for_imports_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+class Registry:
+    """Factories by name: registered by decorator, by entry point, or named by a reference."""
+
+    def __init__(self, kind: str, entry_point_group: str) -> None:
+        self.kind = kind
+        self.entry_point_group = entry_point_group
+        self.factories: dict[str, Callable[..., Any]] = {}
+
+    def register(self, name: str) -> Callable[[Factory], Factory]:
+        """A decorator that makes a class or function available as `type = "NAME"`."""
+
+        def decorate(factory: Factory) -> Factory:
+            self.factories[name] = factory
+            return factory
+
+        return decorate
+
+    def find(self, name: str) -> Callable[..., Any]:
+        if name in self.factories:
+            return self.factories[name]
+        installed = entry_points(group=self.entry_point_group)
+        if name not in installed.names and ":" not in name:
+            raise unknown_name(self.kind, name, [*self.factories, *installed.names])
+        factory: Callable[..., Any] = import_object(name if ":" in name else installed[name].value)
+        return factory
+
+    def name_of(self, factory: Callable[..., Any]) -> str:
+        names = (name for name, known in self.factories.items() if known is factory)
+        return next(names, factory.__qualname__)
