@@ -1,5 +1,7 @@
 """`timm:NAME`, or `timm:NAME@FILE` with local weights."""
 
+from typing import Any
+
 import timm
 
 from robeval.errors import unknown_name
@@ -15,18 +17,24 @@ def load_classifier(reference: str) -> Network:
         if name not in names:
             raise unknown_name("timm model", name, names)
     if file:
-        weights = read_weights(file)
-        network = timm.create_model(name)
-        head = weights.get(f"{network.pretrained_cfg['classifier']}.weight")  # type: ignore[index]
-        if head is not None and len(head) != network.num_classes:
-            network = timm.create_model(name, num_classes=len(head))
-        load_strictly(network, weights, file)
+        network = _with_local_weights(name, file)
     else:
         with downloading(f"timm:{name}"):
             network = timm.create_model(name, pretrained=True)
     config = timm.data.resolve_model_data_config(network)
-    fixed_size = bool(network.pretrained_cfg.get("fixed_input_size"))  # type: ignore[union-attr]
+    fixed_size = bool(network.pretrained_cfg.get("fixed_input_size"))
     model = Preprocessed(
         network, config["mean"], config["std"], config["input_size"][1:], fixed_size
     )
     return LoadedNetwork(model, f"timm:{reference}")
+
+
+def _with_local_weights(name: str, file: str) -> Any:
+    weights = read_weights(file)
+    network: Any = timm.create_model(name)
+    # Distilled networks name two heads.
+    heads = network.pretrained_cfg.get("classifier")
+    head = weights.get(f"{heads[0] if isinstance(heads, tuple | list) else heads}.weight")
+    if head is not None and len(head) != network.num_classes:
+        network = timm.create_model(name, num_classes=len(head))
+    return load_strictly(network, weights, file)
