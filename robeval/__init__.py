@@ -1,0 +1,60 @@
+"""How robust is a classifier behind a purification defense? Names load on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from robeval.attacks.pgd import PGD as PGD
+    from robeval.defenses.defense import Defense as Defense
+    from robeval.defenses.diffusion import Diffusion as Diffusion
+    from robeval.defenses.sampler import Sampler as Sampler
+    from robeval.defenses.stage import Stage as Stage
+    from robeval.defenses.stage import register_stage as register_stage
+    from robeval.defenses.super_resolution import SuperResolution as SuperResolution
+    from robeval.defenses.vp_sde import VPSDE as VPSDE
+    from robeval.errors import InputError as InputError
+    from robeval.evaluation.report import Report as Report
+    from robeval.gradients.defended_model import DefendedModel as DefendedModel
+    from robeval.models.classifier import load_classifier as load_classifier
+    from robeval.models.denoiser import Denoiser as Denoiser
+    from robeval.models.schedule import Schedule as Schedule
+    from robeval.noise import Noise as Noise
+    from robeval.runs.evaluate import evaluate as evaluate
+    from robeval.runs.loading import load_attack as load_attack
+    from robeval.runs.loading import load_defense as load_defense
+    from robeval.threat import L2 as L2
+    from robeval.threat import Linf as Linf
+
+_MODULES = {
+    "DefendedModel": "gradients.defended_model",
+    "Defense": "defenses.defense",
+    "Denoiser": "models.denoiser",
+    "Diffusion": "defenses.diffusion",
+    "InputError": "errors",
+    "L2": "threat",
+    "Linf": "threat",
+    "Noise": "noise",
+    "PGD": "attacks.pgd",
+    "Report": "evaluation.report",
+    "Sampler": "defenses.sampler",
+    "Schedule": "models.schedule",
+    "Stage": "defenses.stage",
+    "SuperResolution": "defenses.super_resolution",
+    "VPSDE": "defenses.vp_sde",
+    "evaluate": "runs.evaluate",
+    "load_attack": "runs.loading",
+    "load_classifier": "models.classifier",
+    "load_defense": "runs.loading",
+    "register_stage": "defenses.stage",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'robeval' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"robeval.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -46,7 +46,7 @@ def count_call(stage: str, output: Tensor) -> None:
         if not output.is_cuda:
             cost.peak_memory_bytes = max(cost.peak_memory_bytes, psutil.Process().memory_info().rss)
     if output.requires_grad:
-        output.register_hook(count_backward)  # type: ignore[no-untyped-call]
+        output.register_hook(count_backward)
 
 
 @contextmanager

@@ -67,8 +67,8 @@ class Noise:
         size = math.prod(like.shape[1:])
         counters = torch.arange(1, (size + 1) // 2 + 1, device=like.device) * _GAMMA
         words = _mix(self.keys.to(like.device, non_blocking=True)[:, None] + counters)
-        bits = words.view(torch.int32)[:, :size] & (2**_BITS - 1)
-        return bits.float().add_(0.5).mul_(2.0**-_BITS).reshape(like.shape).to(like.dtype)
+        bits: Tensor = words.view(torch.int32)[:, :size] & (2**_BITS - 1)
+        return bits.float().add_(0.5).div_(1 << _BITS).reshape(like.shape).to(like.dtype)
 
     def normal(self, like: Tensor) -> Tensor:
         """Standard normal numbers with the shape, type and device of `like`."""

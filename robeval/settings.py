@@ -1,12 +1,14 @@
 """Immutable, validated settings: the base of stages, attacks and run specs."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import to_jsonable_python
 
-from robeval.errors import InputError, unknown_name
+from robeval.errors import InputError, explained, unknown_name
 
 
 @contextmanager
@@ -44,4 +46,28 @@ class Settings(BaseModel):
 
     def replace(self, **values: Any) -> Self:
         """A validated copy with some fields changed."""
-        return type(self)(**{**dict(self), **values})
+        return type(self)(**self.values() | values)
+
+    def values(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in type(self).model_fields}
+
+    def record(self) -> dict[str, Any]:
+        """The fields as JSON values: what a run stores to say what it ran."""
+        return {key: _recorded(value) for key, value in self.values().items()}
+
+
+def _recorded(value: Any) -> Any:
+    if hasattr(value, "identity"):
+        return value.identity()
+    return to_jsonable_python(value, fallback=lambda x: getattr(x, "__name__", type(x).__name__))
+
+
+def build(factory: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+    """Call a `Settings` class, or a user's plain class or function, with a file's settings."""
+    parameters = inspect.signature(factory).parameters
+    is_open = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not (is_open or (isinstance(factory, type) and issubclass(factory, Settings))):
+        for key in settings.keys() - parameters.keys():
+            raise unknown_name("setting", key, parameters)
+    with explained(f"Cannot build {factory.__name__}", "Check its settings."):
+        return factory(**settings)

@@ -95,7 +95,7 @@ class Denoiser(nn.Module):
 
     def _call(self, noisy: Tensor, condition: Tensor) -> Tensor:
         count, channels, height, width = noisy.shape
-        padded = _mirrored_to_multiple(noisy, self.size_multiple)
+        padded = mirrored_to_multiple(noisy, self.size_multiple)
         output: Tensor = self.network(padded, condition)
         if output.shape not in [(count, c, *padded.shape[2:]) for c in (channels, 2 * channels)]:
             raise InputError(
@@ -118,7 +118,7 @@ class Denoiser(nn.Module):
         }
 
 
-def _mirrored_to_multiple(images: Tensor, multiple: int) -> Tensor:
+def mirrored_to_multiple(images: Tensor, multiple: int) -> Tensor:
     height, width = images.shape[2:]
     if height % multiple == width % multiple == 0:
         return images

@@ -24,7 +24,9 @@ class UNet(nn.Module):
     def __init__(self, unet: Any) -> None:
         super().__init__()
         self.unet = unet
-        self.patch = math.isqrt(unet.config.in_channels // 3) if unet.config.in_channels >= 12 else 1
+        self.patch = (
+            math.isqrt(unet.config.in_channels // 3) if unet.config.in_channels >= 12 else 1
+        )
         self.size_multiple: int = self.patch * 2 ** (len(unet.config.block_out_channels) - 1)
 
     def forward(self, noisy: Tensor, timestep: Tensor) -> Tensor:

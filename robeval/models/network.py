@@ -38,6 +38,8 @@ class Network(nn.Module):
                 f"'{self.source}' returned {type(output).__name__}, not a batch. "
                 "Make it return one tensor with a row for each image."
             )
+        if len(images) == 1 and output.ndim in (1, 3):  # The module ends in `.squeeze()`.
+            output = output[None]
         # A view, so that the hook never lands on a tensor that the caller owns.
         output = output.to(images.dtype).view_as(output)
         count_call(self.stage, output)

@@ -15,7 +15,8 @@ def classifier() -> nn.Module:
         for width, stride in ((64, 1), (128, 2), (192, 2))
     )
     config = ByoModelCfg(blocks=blocks, stem_chs=64, stem_type="3x3", stem_pool="")
-    return ByobNet(config, num_classes=10, zero_init_last=False)
+    network: nn.Module = ByobNet(config, num_classes=10, zero_init_last=False)
+    return network
 
 
 def upscaler() -> nn.Module:

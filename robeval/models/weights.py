@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from safetensors.torch import load_file
@@ -40,7 +41,7 @@ def locate(source: str) -> Path:
     if not source.startswith("https://"):
         return existing_file(source)
     folder = Path(torch.hub.get_dir(), "robeval", hashlib.sha256(source.encode()).hexdigest()[:12])
-    path = folder / Path(source).name
+    path = folder / Path(urlsplit(source).path).name
     if not path.exists():
         with downloading(source):
             folder.mkdir(parents=True, exist_ok=True)
@@ -82,10 +83,13 @@ def load_strictly(module: nn.Module, weights: Weights, source: str) -> nn.Module
     faults = {
         "missing": [k for k in expected if k not in weights and "num_batches_tracked" not in k],
         "unexpected": [k for k in weights if k not in expected],
-        "misshapen": [k for k in expected if k in weights and weights[k].shape != expected[k].shape],
+        "misshapen": [
+            k for k in expected if k in weights and weights[k].shape != expected[k].shape
+        ],
     }
     refuse_faulty_keys(faults, source)
-    nn.Module.load_state_dict(module, expected | weights)
+    expected.update(weights)
+    nn.Module.load_state_dict(module, expected)
     return module
 
 

@@ -53,10 +53,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, layer: "WinogradConv2d", transposed: bool) -> Tensor:
         ctx.layer, ctx.transposed = layer, transposed
-        output = _convolve(images, layer.filters(transposed))
-        if layer.bias is not None and not transposed:
-            output += layer.bias[:, None, None]
-        return output.detach()
+        # Detached, since autograd forbids in-place changes to a view made here.
+        return _convolve(images, layer.filters(transposed)).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -81,7 +79,7 @@ class WinogradConv2d(nn.Conv2d):
         if not (fits and input.is_cpu and input.dtype == torch.float32):
             return super().forward(input)
         output: Tensor = _Convolution.apply(input, self, False)
-        return output
+        return output if self.bias is None else output.add_(self.bias[:, None, None])
 
 
 def use_winograd(module: nn.Module) -> nn.Module:
