@@ -1,0 +1,75 @@
+"""Samplers with a linear update, and the coarse solve that follows from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from robeval.defenses.diffusion import Diffusion, clean_estimate, implied_noise
+from robeval.defenses.stage import Stage, State
+from robeval.noise import Noise
+
+
+class LinearDiffusion(Diffusion):
+    """Subclasses write `move`, and get a coarse form for nothing."""
+
+    def move(self, v: Tensor, predicted_noise: Tensor, z: Tensor, level: int) -> Tensor:
+        """The next state: linear in the state, the network's output and the standard normal `z`."""
+        raise NotImplementedError(f"{type(self).__name__} has no move method")
+
+    def alpha_bar(self, level: int) -> float:
+        return self.model.schedule.alpha_bar(level)
+
+    def step(self, state: State, context: Tensor, level: int, noise: Noise) -> State:
+        (v,) = state
+        return (self.move(v, self.model(v, level), noise.normal(v), level),)
+
+    def coarse(self, calls: int, same_noise: bool) -> Stage | None:
+        levels = self.levels()
+        if calls >= len(levels):
+            return None
+        edges = [round(call * len(levels) / calls) for call in range(calls + 1)]
+        strides = {levels[a]: self._stride(range(a, b)) for a, b in pairwise(edges)}
+        shared = {key: getattr(self, key) for key in Diffusion.model_fields}
+        return CoarseSolve(**shared, strides=strides, same_noise=same_noise)
+
+    def _stride(self, positions: range) -> "Stride":
+        """Take the steps on basis vectors, which leaves the weight of each term in the result."""
+        levels = self.levels()[positions.start : positions.stop]
+        v, predicted_noise, *draws = torch.eye(2 + len(levels), dtype=torch.float64)
+        held = clean_estimate(v, predicted_noise, self.alpha_bar(levels[0]))
+        for level, z in zip(levels, draws, strict=True):
+            v = self.move(v, implied_noise(v, held, self.alpha_bar(level)), z, level)
+        state_weight, prediction_weight, *weights = v.tolist()
+        return Stride(state_weight, prediction_weight, dict(zip(positions, weights, strict=True)))
+
+
+@dataclass(frozen=True)
+class Stride:
+    """Several fine steps as one, with the clean estimate of the first held throughout."""
+
+    state_weight: float
+    prediction_weight: float
+    noise_weights: dict[int, float]
+
+
+class CoarseSolve(Diffusion):
+    strides: dict[int, Stride]
+    same_noise: bool
+    """Follow the fine solve's own noise. Otherwise one draw of equal variance serves a stride."""
+
+    def levels(self) -> Sequence[int]:
+        return list(self.strides)
+
+    def step_noise(self, noise: Noise, position: int) -> Noise:
+        return noise
+
+    def step(self, state: State, context: Tensor, level: int, noise: Noise) -> State:
+        (v,), stride = state, self.strides[level]
+        weights = stride.noise_weights
+        if not self.same_noise:
+            weights = {min(weights): sum(weight**2 for weight in weights.values()) ** 0.5}
+        z = sum(w * noise.child(position).normal(v) for position, w in weights.items() if w)
+        return (stride.state_weight * v + stride.prediction_weight * self.model(v, level) + z,)

@@ -1,0 +1,55 @@
+"""Batch sizes and the share of steps that keep their graph, from the plan's memory budget."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from robeval.defenses.stage import Stage
+from robeval.gradients.traits import Traits
+from robeval.hardware import Plan
+
+# A larger batch is no faster once one step's activations reach this size.
+_SATURATING_BYTES = {"cpu": 2**29, "cuda": 2**35}
+_MOST_ROWS = {"cpu": 256, "cuda": 2048}
+
+
+@dataclass(frozen=True)
+class Batching:
+    budget: int
+    forward_rows: int
+    least_bytes: int
+    """A row's graph when every step is recomputed."""
+    most_bytes: int
+    """A row's graph when none is."""
+
+    @classmethod
+    def fitting(
+        cls, stages: Mapping[str, Stage], traits: Mapping[str, Traits], plan: Plan, limit: int = 0
+    ) -> "Batching":
+        kind = plan.device.partition(":")[0]
+        largest = max((trait.step_bytes for trait in traits.values()), default=1)
+        rows = min(min(_SATURATING_BYTES[kind], plan.memory_bytes) // largest, _MOST_ROWS[kind])
+        steps = [(traits[name], stage.backward_steps) for name, stage in stages.items()]
+        least = 1 + sum(trait.step_bytes + count * trait.state_bytes for trait, count in steps)
+        most = least + sum(count * trait.step_bytes for trait, count in steps if count > 1)
+        return cls(plan.memory_bytes, _power_of_two(min(rows, limit or rows)), least, most)
+
+    @property
+    def gradient_rows(self) -> int:
+        """Recomputing costs half as much again; that is worth up to a fourfold smaller batch."""
+        keeping_all = max(self.budget // self.most_bytes, self.forward_rows // 4)
+        return _power_of_two(min(self.forward_rows, keeping_all, self.budget // self.least_bytes))
+
+    def kept_share(self, rows: int) -> float:
+        spare = self.budget / rows - self.least_bytes
+        return min(max(spare / max(self.most_bytes - self.least_bytes, 1), 0), 1)
+
+
+def _power_of_two(rows: int) -> int:
+    """Rounded down, so that a little more or less free memory leaves the batches as they are."""
+    return 1 << max(rows.bit_length() - 1, 0)
+
+
+def even_slices(count: int, most: int) -> list[slice]:
+    size = math.ceil(count / math.ceil(count / most))
+    return [slice(start, start + size) for start in range(0, count, size)]

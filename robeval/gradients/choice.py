@@ -1,0 +1,85 @@
+"""Choosing a gradient mode for each stage."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from pydantic import PositiveInt, field_validator
+
+from robeval.defenses.stage import Stage
+from robeval.errors import InputError, unknown_name
+from robeval.gradients.adjoint import ADJOINTS
+from robeval.gradients.substitutes import PulledBack
+from robeval.settings import Settings
+
+Mode = Literal["exact", "adjoint", "surrogate", "bpda", "blind"]
+Modes = Mode | dict[str, Mode]
+BLIND = "blind (non-adaptive)"
+
+
+class GradientChoice(Settings):
+    gradient: Modes = "exact"
+    """One mode for all stages, or one for each stage by name, with "default" for the rest."""
+    coarse_calls: PositiveInt = 10
+    """Network calls of a sampler's coarse form, in `surrogate` mode."""
+    true_output: bool = True
+    """Run the real sampler too, and pull its loss back through the coarse form."""
+
+    @field_validator("gradient", mode="before")
+    @classmethod
+    def _known_modes(cls, gradient: Any) -> Any:
+        for mode in gradient.values() if isinstance(gradient, dict) else [gradient]:
+            if mode not in get_args(Mode):
+                raise unknown_name("gradient mode", str(mode), get_args(Mode))
+        return gradient
+
+    def apply(
+        self, stages: Mapping[str, Stage], masked: set[str]
+    ) -> tuple[dict[str, Stage], dict[str, str]]:
+        """The stages as the attacker runs them, and a label for each one's gradient.
+
+        A mode meant for all stages gives way where it cannot work, above all on the `masked`
+        stages, which pass no gradient. A mode that names its stage never does.
+        """
+        named = self.gradient if isinstance(self.gradient, dict) else {"default": self.gradient}
+        for name in named.keys() - {"default", *stages}:
+            raise unknown_name("stage", name, [*stages, "default"])
+        view, labels = {}, {}
+        for name, stage in stages.items():
+            if name in named:
+                if not (result := self._in_mode(stage, named[name])):
+                    raise InputError(f"The stage '{name}' has no {named[name]} form. Use exact.")
+            else:
+                mode = named.get("default", "exact")
+                result = self._nearest_mode(stage, mode, name in masked)
+            attacked, labels[name] = result
+            if attacked:
+                view[name] = attacked
+        return view, labels
+
+    def _nearest_mode(self, stage: Stage, mode: Mode, masked: bool) -> tuple[Stage | None, str]:
+        order: list[Mode] = [mode, "exact"]
+        if masked and mode not in ("bpda", "blind"):
+            order = ["surrogate", "bpda"] if stage.surrogate() else ["bpda"]
+        return next(filter(None, (self._in_mode(stage, choice) for choice in order)))
+
+    def _in_mode(self, stage: Stage, mode: Mode) -> tuple[Stage | None, str] | None:
+        match mode:
+            case "exact":
+                return stage, stage.exact_label
+            case "blind":
+                return None, BLIND
+            case "bpda":
+                return PulledBack(real=stage), "bpda"
+            case "adjoint":
+                adjoint = ADJOINTS.get(type(stage))
+                return (adjoint(**stage.values()), "adjoint (approximate)") if adjoint else None
+            case "surrogate":
+                return self._surrogate(stage)
+
+    def _surrogate(self, stage: Stage) -> tuple[Stage, str] | None:
+        if substitute := stage.surrogate():
+            return PulledBack(real=stage, substitute=substitute), "surrogate"
+        if not (coarse := stage.coarse(self.coarse_calls, same_noise=self.true_output)):
+            return None
+        label = f"surrogate ({coarse.forward_steps} calls)"
+        return (PulledBack(real=stage, substitute=coarse) if self.true_output else coarse), label

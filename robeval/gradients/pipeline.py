@@ -1,0 +1,117 @@
+"""A defense and a classifier, run over many draws in batches that fit the plan."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from robeval.defenses.defense import CLASSIFIER, run_stages
+from robeval.defenses.stage import Solve, Stage, StepLoss
+from robeval.gradients.batching import Batching, even_slices
+from robeval.gradients.traits import probe
+from robeval.hardware import Plan, Precision, arithmetic
+from robeval.noise import Noise
+from robeval.threat import unit_length
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From logits and labels to one value a row, which the attacker maximises."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    draws: int = 1
+    normalise_draws: bool = False
+    """Scale each draw's gradient to unit length, at the input of the first random stage."""
+    step_loss: StepLoss | None = None
+
+
+@dataclass
+class Pipeline:
+    """The deterministic stages at the front run once an image; the rest run once a draw."""
+
+    stages: Mapping[str, Stage]
+    example: Tensor
+    plan: Plan
+    precision: Precision
+    gradient_modes: dict[str, str] = field(default_factory=dict)
+    row_limit: int = 0
+
+    def __post_init__(self) -> None:
+        with arithmetic(self.precision):
+            self.traits, self.response = probe(self.stages, self.example)
+        self.batching = Batching.fitting(self.stages, self.traits, self.plan, self.row_limit)
+        self.random = any(trait.random for trait in self.traits.values())
+        self.masked = {name for name, trait in self.traits.items() if trait.masked}
+        self.shared: dict[str, Stage] = {}
+        self.per_draw: dict[str, Stage] = {}
+        for name, stage in self.stages.items():
+            drawn = self.per_draw or self.traits[name].random or name == CLASSIFIER
+            (self.per_draw if drawn else self.shared)[name] = stage
+
+    def outputs(
+        self,
+        images: Tensor,
+        noise: Noise,
+        draws: int = 1,
+        on_rows: Callable[[int], object] = lambda rows: None,
+    ) -> Tensor:
+        """The last stage's output for each draw: images x draws x ..."""
+        rows = self.batching.forward_rows
+        solve = Solve(kept_share=self.batching.kept_share(len(images) * draws))
+        owners = torch.arange(len(images), device=images.device).repeat_interleave(draws)
+        draw_noise, outputs = noise.draws(draws), []
+        with arithmetic(self.precision):
+            parts = even_slices(len(images), rows)
+            shared = torch.cat([run_stages(self.shared, images[p], noise[p], solve) for p in parts])
+            for part in even_slices(len(owners), rows):
+                copies = shared[owners[part]]
+                outputs.append(run_stages(self.per_draw, copies, draw_noise[part], solve))
+                on_rows(len(copies))
+        return torch.unflatten(torch.cat(outputs), 0, (len(images), draws))
+
+    def gradient(
+        self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective
+    ) -> Tensor:
+        """The mean over draws of the objective's gradient. Non-finite entries count as 0."""
+        if any(trait.refuses_gradient for trait in self.traits.values()):
+            return torch.zeros_like(images)
+        parts = even_slices(len(images), self.batching.gradient_rows)
+        with arithmetic(self.precision), torch.enable_grad():
+            return torch.cat(
+                [self._shared_gradient(images[p], labels[p], noise[p], objective) for p in parts]
+            )
+
+    def _shared_gradient(
+        self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective
+    ) -> Tensor:
+        draws = objective.draws if self.random else 1
+        owners = torch.arange(len(images), device=images.device).repeat_interleave(draws)
+        leaf, draw_noise = images.detach().requires_grad_(), noise.draws(draws)
+        solve = Solve(self.batching.kept_share(len(images)), objective.step_loss)
+        shared = run_stages(self.shared, leaf.clone(), noise, solve)
+        per_draw = torch.cat(
+            [
+                self._draw_gradient(
+                    shared.detach()[owners[p]], labels[owners[p]], draw_noise[p], objective
+                )
+                for p in even_slices(len(owners), self.batching.gradient_rows)
+            ]
+        )
+        mean = per_draw.unflatten(0, (len(images), draws)).mean(1)
+        return _finite_gradient([shared * mean, *solve.step_losses], leaf)
+
+    def _draw_gradient(
+        self, copies: Tensor, labels: Tensor, noise: Noise, objective: Objective
+    ) -> Tensor:
+        solve = Solve(self.batching.kept_share(len(copies)), objective.step_loss)
+        logits = run_stages(self.per_draw, copies.requires_grad_().clone(), noise, solve)
+        gradient = _finite_gradient([objective.loss(logits, labels), *solve.step_losses], copies)
+        return unit_length(gradient) if objective.normalise_draws else gradient
+
+
+def _finite_gradient(terms: list[Tensor], leaf: Tensor) -> Tensor:
+    total = torch.stack([term.sum() for term in terms]).sum()
+    (gradient,) = torch.autograd.grad(total, leaf, materialize_grads=True)
+    return gradient.nan_to_num(0, 0, 0)
