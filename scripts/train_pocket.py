@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from timm.optim.muon import zeropower_via_newtonschulz
 
+import robeval
 from robeval.models import pocket_architectures as architectures
+from robeval.models.diffusers_models import as_denoiser
 
 
 class Muon(torch.optim.Optimizer):
@@ -60,7 +62,9 @@ def fit(network, batch_loss, checkpoint, *, steps, lr, weight_decay=0.0, final_l
             torch.save((step + 1, [p.state_dict() for p in parts]), checkpoint.with_suffix(".tmp"))
             checkpoint.with_suffix(".tmp").replace(checkpoint)
             elapsed = time.monotonic() - started
-            print(f"{step + 1}/{steps} loss {np.mean(losses[-200:]):.4f} {elapsed:.0f} s", flush=True)
+            print(
+                f"{step + 1}/{steps} loss {np.mean(losses[-200:]):.4f} {elapsed:.0f} s", flush=True
+            )
     return {key: value.contiguous() for key, value in network.state_dict().items()}
 
 
@@ -71,7 +75,10 @@ def augmented(images, shift=0):
         padded = F.pad(images, (shift,) * 4, mode="reflect")
         corners = torch.randint(2 * shift + 1, (len(images), 2)).tolist()
         images = torch.stack(
-            [image[:, y : y + 32, x : x + 32] for image, (y, x) in zip(padded, corners, strict=True)]
+            [
+                image[:, y : y + 32, x : x + 32]
+                for image, (y, x) in zip(padded, corners, strict=True)
+            ]
         )
     return images.contiguous(memory_format=torch.channels_last)
 
@@ -126,12 +133,46 @@ def pretrain_classifier(images, labels, work):
     )
 
 
-JOBS = {"upscaler": train_upscaler, "unet": train_unet, "pretrained": pretrain_classifier}
+@torch.no_grad()
+def purify(images, labels, work):
+    """Each training image once through the pocket defense, with a coarse solve to save time."""
+    unet = architectures.unet()
+    unet.load_state_dict(load_file(work / "unet.safetensors"))
+    defense = robeval.Defense(
+        robeval.SuperResolution(model=f"spandrel:{work / 'upscaler.safetensors'}"),
+        robeval.VPSDE(model=as_denoiser(unet, "pocket")).coarse(calls=8, same_noise=False),
+    )
+    return {"images": torch.cat([defense(batch).half() for batch in images.split(64)]).contiguous()}
+
+
+def train_classifier(images, labels, work):
+    """Half clean and half purified: a small classifier is otherwise poor behind the defense."""
+    network = architectures.classifier()
+    network.load_state_dict(load_file(work / "pretrained.safetensors"))
+    purified = load_file(work / "purified.safetensors")["images"].float()
+    images, labels = torch.cat([images, purified]), labels.repeat(2)
+    return fit(
+        network,
+        lambda: classification_loss(network, images, labels),
+        work / "classifier.pt",
+        steps=1600,
+        lr=0.012,
+        weight_decay=0.05,
+    )
+
+
+JOBS = {
+    "unet": train_unet,
+    "upscaler": train_upscaler,
+    "pretrained": pretrain_classifier,
+    "purified": purify,
+    "classifier": train_classifier,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--data", required=True, help="an .npz of the 50,000 training images")
     parser.add_argument("--work", type=Path, default=Path("pocket-training"))
     arguments = parser.parse_args()
@@ -139,9 +180,9 @@ def main():
     arrays = np.load(arguments.data)
     images = torch.from_numpy(arrays["images"]).permute(0, 3, 1, 2) / 255
     for job in arguments.jobs:
-        torch.manual_seed(0)
-        weights = JOBS[job](images, torch.from_numpy(arrays["labels"]), arguments.work)
-        save_file(weights, arguments.work / f"{job}.safetensors")
+        if not (result := arguments.work / f"{job}.safetensors").exists():
+            torch.manual_seed(0)
+            save_file(JOBS[job](images, torch.from_numpy(arrays["labels"]), arguments.work), result)
 
 
 if __name__ == "__main__":

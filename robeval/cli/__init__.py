@@ -1,0 +1,31 @@
+"""The `robeval` command. Commands import their work when run, so that `--help` is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from robeval.cli import listing, purify, run
+from robeval.errors import InputError
+
+app = typer.Typer(
+    help="Measure how robust an image classifier behind a purification defense is.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(run.run)
+app.command("purify")(purify.purify)
+app.command("list")(listing.list_catalogs)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # A failed download is reported in one line, not in the hub's log of retries.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="robeval")
+    except InputError as error:
+        print(f"Error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""The verdict, its statistics and diagnostics, and the Report."""

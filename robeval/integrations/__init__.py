@@ -1,0 +1,1 @@
+"""robeval inside other tools."""
