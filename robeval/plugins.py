@@ -3,8 +3,10 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -28,6 +30,15 @@ def source_digest(reference: str) -> str | None:
     if not location.endswith(".py"):
         return None
     return hashlib.sha256(existing_file(location).read_bytes()).hexdigest()
+
+
+def definition_digest(definition: Any) -> str | None:
+    """The hash of a user's class or function as written, where its source can be found."""
+    if definition.__module__.partition(".")[0] == "robeval":
+        return None
+    with suppress(OSError, TypeError):
+        return hashlib.sha256(inspect.getsource(definition).encode()).hexdigest()
+    return None
 
 
 def import_object(reference: str) -> Any:
@@ -90,6 +101,10 @@ class Registry:
             raise unknown_name(self.kind, name, [*self.factories, *installed.names])
         factory: Callable[..., Any] = import_object(name if ":" in name else installed[name].value)
         return factory
+
+    def identify(self, factory: Callable[..., Any]) -> dict[str, str]:
+        digest = definition_digest(factory)
+        return {"type": self.name_of(factory)} | ({"code_sha256": digest} if digest else {})
 
     def name_of(self, factory: Callable[..., Any]) -> str:
         names = (name for name, known in self.factories.items() if known is factory)

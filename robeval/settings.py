@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
 
 from robeval.errors import InputError, explained, unknown_name
+from robeval.plugins import definition_digest
 
 
 @contextmanager
@@ -59,7 +60,13 @@ class Settings(BaseModel):
 def _recorded(value: Any) -> Any:
     if hasattr(value, "identity"):
         return value.identity()
-    return to_jsonable_python(value, fallback=lambda x: getattr(x, "__name__", type(x).__name__))
+    return to_jsonable_python(value, fallback=_described)
+
+
+def _described(value: Any) -> Any:
+    if inspect.isfunction(value):
+        return {"function": value.__name__, "code_sha256": definition_digest(value)}
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
 def build(factory: Callable[..., Any], settings: Mapping[str, Any]) -> Any:

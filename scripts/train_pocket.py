@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -134,30 +135,36 @@ def pretrain_classifier(images, labels, work):
 
 
 @torch.no_grad()
-def purify(images, labels, work):
-    """Each training image once through the pocket defense, with a coarse solve to save time."""
+def purify(images, labels, work, *, calls, count, seed):
+    """Training images through the pocket defense, with a coarse solve to save time."""
     unet = architectures.unet()
     unet.load_state_dict(load_file(work / "unet.safetensors"))
     defense = robeval.Defense(
         robeval.SuperResolution(model=f"spandrel:{work / 'upscaler.safetensors'}"),
-        robeval.VPSDE(model=as_denoiser(unet, "pocket")).coarse(calls=8, same_noise=False),
+        robeval.VPSDE(model=as_denoiser(unet, "pocket")).coarse(calls, same_noise=False),
+        seed=seed,
     )
-    return {"images": torch.cat([defense(batch).half() for batch in images.split(64)]).contiguous()}
+    return {
+        "images": torch.cat(
+            [defense(batch).half() for batch in images[:count].split(64)]
+        ).contiguous()
+    }
 
 
 def train_classifier(images, labels, work):
-    """Half clean and half purified: a small classifier is otherwise poor behind the defense."""
+    """Clean and purified images: a small classifier is otherwise poor behind the defense."""
     network = architectures.classifier()
     network.load_state_dict(load_file(work / "pretrained.safetensors"))
-    purified = load_file(work / "purified.safetensors")["images"].float()
-    images, labels = torch.cat([images, purified]), labels.repeat(2)
+    copies = [load_file(work / f"{job}.safetensors")["images"] for job in ("purified", "finer")]
+    labels = torch.cat([labels, *(labels[: len(copy)] for copy in copies)])
+    images = torch.cat([images, *copies])
     return fit(
         network,
         lambda: classification_loss(network, images, labels),
         work / "classifier.pt",
-        steps=1600,
+        steps=2400,
         lr=0.012,
-        weight_decay=0.05,
+        weight_decay=0.03,
     )
 
 
@@ -165,7 +172,8 @@ JOBS = {
     "unet": train_unet,
     "upscaler": train_upscaler,
     "pretrained": pretrain_classifier,
-    "purified": purify,
+    "purified": partial(purify, calls=8, count=50_000, seed=0),
+    "finer": partial(purify, calls=20, count=12_000, seed=1),
     "classifier": train_classifier,
 }
 

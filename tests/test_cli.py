@@ -93,6 +93,17 @@ def test_a_model_that_changed_without_its_weights_is_noticed(tmp_path):
         robeval.evaluate(model.append(torch.nn.Tanh()), data, attacks="null", out=tmp_path)
 
 
+def test_other_code_or_arguments_of_a_users_stage_make_another_run(cli):
+    Path("mine.toml").write_text('[drop]\ntype = "mine.py:drop"\np = 0.1')
+    code = "import torch\ndef drop(p): return torch.nn.Dropout(p)\n"
+    for text, p in ((code, 0.1), (code, 0.1), (code, 0.2), (code + "# changed", 0.2)):
+        Path("mine.py").write_text(text)
+        assert (
+            cli("run", "--defense", "mine.toml", "--attack", "null", "--set", f"drop.p={p}")[0] == 0
+        )
+    assert len(list(Path("robeval-runs").iterdir())) == 3
+
+
 def test_a_spec_file_with_options_over_it(cli):
     Path("my models.py").write_text(MODELS)
     Path("[red].toml").write_text('[jpeg]\ntype = "jpeg"\n')

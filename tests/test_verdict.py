@@ -100,6 +100,14 @@ def test_the_verdict_matches_the_closed_form_for_gaussian_noise():
     assert report.robust.accuracy == pytest.approx(expected, abs=0.02)
 
 
+def test_a_module_that_draws_once_a_batch_still_gives_independent_draws():
+    flip = toys.Function(lambda x: 1 - x if random.random() < 0.3 else x)
+    classifier = toys.linear_classifier()
+    report = evaluate(classifier, toys.labelled(classifier, 200), defense=flip, attacks="null")
+    assert report.clean.accuracy == pytest.approx(0.7, abs=0.05)
+    assert report.clean.any_of_n == pytest.approx(0.7**4, abs=0.09)
+
+
 def test_results_do_not_depend_on_the_other_images():
     classifier = toys.linear_classifier()
     defense = robeval.VPSDE(model=toys.ideal_denoiser(), t=20)

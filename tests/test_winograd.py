@@ -24,6 +24,14 @@ def test_values_and_two_derivatives_equal_the_direct_convolution(shape, layout):
         assert 0 < (ours - theirs).norm() / theirs.norm() < 1e-5
 
 
+def test_new_weights_take_effect():
+    first, second = (nn.Conv2d(128, 128, 3, padding=1).requires_grad_(False) for _ in range(2))
+    x = torch.randn(1, 128, 32, 32)
+    use_winograd(first)(x)
+    first.load_state_dict(second.state_dict())
+    assert torch.allclose(first(x), second(x), atol=1e-4)
+
+
 def test_other_sizes_and_types_take_the_direct_route():
     direct = nn.Conv2d(128, 128, 3, padding=1).requires_grad_(False)
     fast, x = use_winograd(copy.deepcopy(direct)), torch.randn(1, 128, 30, 32)

@@ -53,7 +53,7 @@ class Attack(GradientChoice):
         return state
 
     def identity(self) -> dict[str, Any]:
-        return {"type": ATTACKS.name_of(type(self)), **self.record()}
+        return ATTACKS.identify(type(self)) | self.record()
 
 
 @ATTACKS.register("null")

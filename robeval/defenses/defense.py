@@ -68,6 +68,12 @@ class Defense(nn.Module):
         return {"name": self.name, "precision": self.precision, "stages": stages}
 
 
+def as_defense(defense: nn.Module | Stage | None) -> Defense:
+    if isinstance(defense, Defense):
+        return defense
+    return Defense() if defense is None else Defense(defense)
+
+
 def run_stages(stages: Mapping[str, Stage], images: Tensor, noise: Noise, solve: Solve) -> Tensor:
     for name, stage in stages.items():
         images = stage(images, noise.child(name), solve)

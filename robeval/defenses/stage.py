@@ -102,7 +102,7 @@ class Stage(Settings):
         return [value for value in self.values().values() if isinstance(value, nn.Module)]
 
     def identity(self) -> dict[str, Any]:
-        return {"type": STAGES.name_of(type(self)), **self.record()}
+        return STAGES.identify(type(self)) | self.record()
 
 
 @register_stage("module")
@@ -110,6 +110,8 @@ class ModuleStage(Stage):
     """Any `nn.Module`. One that draws from the global generators is replayed from its key."""
 
     model: UserNetwork
+    arguments: dict[str, Any] | None = None
+    """What a factory was given to build the module; for the record only."""
 
     def transform(self, images: Tensor, noise: Noise) -> Tensor:
         output: Tensor = self.model(images)

@@ -8,7 +8,7 @@ from pydantic import PositiveInt, field_validator
 from robeval.defenses.stage import Stage
 from robeval.errors import InputError, unknown_name
 from robeval.gradients.adjoint import ADJOINTS
-from robeval.gradients.substitutes import PulledBack
+from robeval.gradients.wrappers import PulledBack
 from robeval.settings import Settings
 
 Mode = Literal["exact", "adjoint", "surrogate", "bpda", "blind"]

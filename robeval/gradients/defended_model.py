@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from robeval.data.checks import check_images
-from robeval.defenses.defense import Defense
+from robeval.defenses.defense import as_defense
+from robeval.defenses.stage import Stage
 from robeval.errors import InputError
 from robeval.gradients.choice import GradientChoice, Modes
 from robeval.gradients.pipeline import Pipeline
@@ -25,7 +26,7 @@ class Attackable(nn.Module):
 
     def __init__(
         self,
-        defense: nn.Module,
+        defense: nn.Module | Stage | None,
         classifier: nn.Module | str | None = None,
         *,
         gradient: Modes = "exact",
@@ -37,7 +38,7 @@ class Attackable(nn.Module):
         super().__init__()
         if not isinstance(eot, int) or eot < 1:
             raise InputError(f"eot is {eot!r}. Give the number of draws, 1 or more.")
-        self.defense = defense if isinstance(defense, Defense) else Defense(defense)
+        self.defense = as_defense(defense)
         self.classifier = None if classifier is None else load_classifier(classifier)
         self.choice = GradientChoice(gradient=gradient, coarse_calls=coarse_calls)
         self.eot, self.plan, self.noise = eot, plan, CallNoise(seed)

@@ -10,6 +10,7 @@ from robeval.defenses.defense import CLASSIFIER, run_stages
 from robeval.defenses.stage import Solve, Stage, StepLoss
 from robeval.gradients.batching import Batching, even_slices
 from robeval.gradients.traits import probe
+from robeval.gradients.wrappers import RowByRow
 from robeval.hardware import Plan, Precision, arithmetic
 from robeval.noise import Noise
 from robeval.threat import unit_length
@@ -47,8 +48,9 @@ class Pipeline:
         self.shared: dict[str, Stage] = {}
         self.per_draw: dict[str, Stage] = {}
         for name, stage in self.stages.items():
+            run = RowByRow(real=stage) if self.traits[name].shares_noise else stage
             drawn = self.per_draw or self.traits[name].random or name == CLASSIFIER
-            (self.per_draw if drawn else self.shared)[name] = stage
+            (self.per_draw if drawn else self.shared)[name] = run
 
     def outputs(
         self,

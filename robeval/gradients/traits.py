@@ -15,12 +15,15 @@ from robeval.noise import Noise
 
 # A stage that shows no graph still needs working memory.
 _LEAST_GRAPH_IN_IMAGES = 32
+_COPIES_BYTES, _MOST_COPIES = 2**26, 64
 
 
 @dataclass(frozen=True)
 class Traits:
     random: bool
     replayable: bool
+    shares_noise: bool
+    """It draws once for a whole batch, as torchvision's random transforms do."""
     refuses_gradient: bool
     masked: bool
     """Its gradient is refused, zero or not finite."""
@@ -54,8 +57,26 @@ def _probe_stage(name: str, stage: Stage, image: Tensor) -> tuple[Traits, Tensor
         gradient = _gradient(stage, image, noise)
     masked = gradient is None or not gradient.any() or not gradient.isfinite().all()
     step_bytes = max(sum(sizes.values()), _LEAST_GRAPH_IN_IMAGES * image.nbytes)
-    traits = Traits(random, replayable, gradient is None, masked, step_bytes, image.nbytes)
+    unkeyed = "global" in (noise.uses or []) or not replayable
+    traits = Traits(
+        random=random,
+        replayable=replayable,
+        shares_noise=unkeyed and _treats_copies_alike(stage, image, step_bytes),
+        refuses_gradient=gradient is None,
+        masked=masked,
+        step_bytes=step_bytes,
+        state_bytes=image.nbytes,
+    )
     return traits, output.detach()
+
+
+def _treats_copies_alike(stage: Stage, image: Tensor, step_bytes: int) -> bool:
+    # Many copies where they are cheap: noise that seldom shows would pass for shared noise.
+    count = min(max(_COPIES_BYTES // step_bytes, 2), _MOST_COPIES)
+    with torch.no_grad():
+        noise = Noise.keyed(0, range(count), "probe")
+        outputs = stage(image.repeat(count, 1, 1, 1), noise, Solve(probing=True))
+    return torch.allclose(outputs, outputs[:1], atol=1e-5)
 
 
 def _check_output(name: str, output: Tensor) -> None:

@@ -8,7 +8,7 @@ from robeval.errors import InputError, explained
 from robeval.models import diffusers_models as pipelines
 from robeval.models.denoiser import mirrored_to_multiple
 from robeval.models.network import LoadedNetwork
-from robeval.noise import forked_generators
+from robeval.models.references import constructing
 
 
 class _Decoder(nn.Module):
@@ -55,5 +55,5 @@ class LatentUpscaler(nn.Module):
 def load_latent_upscaler(model: str | LatentUpscaler) -> LatentUpscaler:
     if isinstance(model, LatentUpscaler):
         return model
-    with explained(f"Cannot load '{model}'", "Name a diffusers: pipeline."), forked_generators(0):
+    with explained(f"Cannot load '{model}'", "Name a diffusers: pipeline."), constructing():
         return LatentUpscaler(model)

@@ -2,20 +2,29 @@
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from robeval.errors import explained, unknown_name
 from robeval.noise import forked_generators
 from robeval.plugins import import_object
 
 
+@contextmanager
+def constructing() -> Iterator[None]:
+    """Constructors draw from the global generators, and in inference mode would bar gradients."""
+    with forked_generators(0), torch.inference_mode(False):
+        yield
+
+
 def load_reference(kind: str, reference: str, loaders: Mapping[str, str], **options: Any) -> Any:
     """Call the scheme's loader, a `module:function` of this package, or else the user's factory."""
     scheme, colon, name = reference.partition(":")
-    # Constructors draw initial weights from the global generators.
-    with forked_generators(0):
+    with constructing():
         if (key := scheme + colon) in loaders:
             module, function = loaders[key].split(":")
             with explained(f"Cannot load '{reference}'", "Check the name and the files."):

@@ -19,17 +19,19 @@ _INPUT = torch.tensor(
         [0, 2, -1, -2, 1, 0],
         [0, 4, 0, -5, 0, 1],
     ]
-)
+).float()
 _FILTER = (
-    torch.tensor([[6.0, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-)
+    torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+).float()
 _OUTPUT = torch.tensor(
     [[1.0, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
-)
+).float()
 
 # Below these, the transforms or the reading of the larger filters cost more than they save.
 _MIN_CHANNELS = 128
 _MIN_TILES = 32
+# Transformed filters take eight times the memory, which the very widest layers cannot afford.
+_MAX_FILTERS = 512 * 1024
 # Tiles are transformed in pieces that stay in the processor's cache.
 _PIECE_BYTES = 2**23
 
@@ -65,8 +67,11 @@ class WinogradConv2d(nn.Conv2d):
     """A frozen 3x3 convolution that takes the faster route for float32 batches on a CPU."""
 
     transformed: dict[bool, Tensor]
+    transformed_from: tuple[int, int] | None = None
 
     def filters(self, transposed: bool) -> Tensor:
+        if self.transformed_from != (current := (self.weight.data_ptr(), self.weight._version)):
+            self.transformed, self.transformed_from = {}, current
         if transposed not in self.transformed:
             weight = self.weight.flip(2, 3).transpose(0, 1) if transposed else self.weight
             spectra = torch.einsum("ai,bj,kcij->abck", _FILTER, _FILTER, weight)
@@ -76,7 +81,7 @@ class WinogradConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         count, _, height, width = input.shape
         fits = height % 4 == width % 4 == 0 and count * height * width >= 16 * _MIN_TILES
-        if not (fits and input.is_cpu and input.dtype == torch.float32):
+        if self.weight.requires_grad or not (fits and input.is_cpu and input.dtype == _INPUT.dtype):
             return super().forward(input)
         output: Tensor = _Convolution.apply(input, self, False)
         return output if self.bias is None else output.add_(self.bias[:, None, None])
@@ -89,7 +94,7 @@ def use_winograd(module: nn.Module) -> nn.Module:
             and (layer.kernel_size, layer.stride, layer.dilation) == ((3, 3), (1, 1), (1, 1))
             and (layer.padding, layer.padding_mode, layer.groups) == ((1, 1), "zeros", 1)
             and min(layer.in_channels, layer.out_channels) >= _MIN_CHANNELS
+            and layer.in_channels * layer.out_channels <= _MAX_FILTERS
         ):
             layer.__class__ = WinogradConv2d
-            vars(layer)["transformed"] = {}
     return module

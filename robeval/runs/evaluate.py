@@ -11,7 +11,7 @@ from torch import nn
 
 from robeval.attacks.attack import Attack
 from robeval.data.references import DataReference, load_data
-from robeval.defenses.defense import Defense
+from robeval.defenses.defense import as_defense
 from robeval.defenses.stage import Stage
 from robeval.errors import InputError
 from robeval.evaluation.report import Report
@@ -52,10 +52,7 @@ def evaluate(
     settings, target = Protocol(**protocol), usable_device(device)
     named = named_attacks([attacks] if isinstance(attacks, Attack | str | Path) else attacks)
     dataset = load_data(data, settings.image_size)
-    if isinstance(defense, str | Path):
-        defense = load_defense(defense)
-    if not isinstance(defense, Defense):
-        defense = Defense() if defense is None else Defense(defense)
+    defense = load_defense(defense) if isinstance(defense, str | Path) else as_defense(defense)
     network = load_classifier(classifier)
     with _moved(target, network, defense), torch.inference_mode(False), TemporaryDirectory() as tmp:
         run = Run(network, defense, dataset, threat, named, settings, choose_plan(target))

@@ -6,9 +6,10 @@ from typing import Any
 
 from robeval.attacks.attack import ATTACKS, Attack
 from robeval.defenses.defense import Defense, uniquely_named
-from robeval.defenses.stage import STAGES
+from robeval.defenses.stage import STAGES, ModuleStage, Stage
 from robeval.errors import InputError, unknown_name
-from robeval.noise import forked_generators
+from robeval.models.network import BorrowedNetwork
+from robeval.models.references import constructing
 from robeval.plugins import Registry
 from robeval.runs.catalog import NOTES, Table, flattened, read_entry
 from robeval.settings import build
@@ -33,7 +34,7 @@ def load_defense(name: str | Path, overrides: Mapping[str, Any] | None = None) -
             raise InputError(f"'{key}' is a stage. Name one of its settings, as in {key}.clamp.")
         else:
             tables[stage][setting] = value
-    stages = {stage: _built(STAGES, stage, table) for stage, table in tables.items()}
+    stages = {stage: _stage(stage, table) for stage, table in tables.items()}
     return Defense(stages, name=title, precision=precision)
 
 
@@ -77,9 +78,16 @@ def _under(owner: str, overrides: Table) -> Table:
     return {k.removeprefix(prefix): v for k, v in overrides.items() if k.startswith(prefix)}
 
 
+def _stage(name: str, table: Table) -> Stage:
+    if isinstance(built := _built(STAGES, name, table), Stage):
+        return built
+    arguments = {key: value for key, value in table.items() if key != "type"}
+    return ModuleStage(model=BorrowedNetwork(built, table["type"]), arguments=arguments)
+
+
 def _built(registry: Registry, name: str, table: Table) -> Any:
     settings = dict(table)
     if not isinstance(kind := settings.pop("type", None), str):
         raise InputError(f"'{name}' has no type. Add a line such as type = \"NAME\".")
-    with forked_generators(0):
+    with constructing():
         return build(registry.find(kind), settings)

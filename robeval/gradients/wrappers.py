@@ -1,4 +1,4 @@
-"""Stages that give the real output, and the gradient of something else."""
+"""Stages that wrap a real one."""
 
 from dataclasses import replace
 
@@ -10,8 +10,22 @@ from robeval.defenses.stage import Solve, Stage
 from robeval.noise import Noise
 
 
+class RowByRow(Stage):
+    """Gives each row its own noise, for a stage that would draw once for the whole batch."""
+
+    real: Stage
+
+    @property
+    def forward_steps(self) -> int:
+        return self.real.forward_steps
+
+    def run(self, images: Tensor, noise: Noise, solve: Solve) -> Tensor:
+        rows = enumerate(images.split(1))
+        return torch.cat([self.real(row.clone(), noise[i : i + 1], solve) for i, row in rows])
+
+
 class PulledBack(Stage):
-    """Backwards through `substitute`, on the same noise; with none, through the identity (BPDA)."""
+    """The real output, with the gradient of `substitute` on the same noise, or else BPDA's."""
 
     real: Stage
     substitute: Stage | None = None
