@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from robeval.defenses.diffusion import Diffusion as Diffusion
     from robeval.defenses.sampler import Sampler as Sampler
     from robeval.defenses.stage import Stage as Stage
+    from robeval.defenses.stage import UserNetwork as UserNetwork
     from robeval.defenses.stage import register_stage as register_stage
     from robeval.defenses.super_resolution import SuperResolution as SuperResolution
     from robeval.defenses.vp_sde import VPSDE as VPSDE
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from robeval.threat import L2 as L2
     from robeval.threat import Linf as Linf
 
+__version__ = "0.1.0"
+
 _MODULES = {
     "DefendedModel": "gradients.defended_model",
     "Defense": "defenses.defense",
@@ -40,6 +43,7 @@ _MODULES = {
     "Schedule": "models.schedule",
     "Stage": "defenses.stage",
     "SuperResolution": "defenses.super_resolution",
+    "UserNetwork": "defenses.stage",
     "VPSDE": "defenses.vp_sde",
     "evaluate": "runs.evaluate",
     "load_attack": "runs.loading",

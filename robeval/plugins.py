@@ -33,11 +33,13 @@ def source_digest(reference: str) -> str | None:
 
 
 def definition_digest(definition: Any) -> str | None:
-    """The hash of a user's class or function as written, where its source can be found."""
+    """The hash of a user's class or function: of its whole file, unless that is the script."""
     if definition.__module__.partition(".")[0] == "robeval":
         return None
     with suppress(OSError, TypeError):
-        return hashlib.sha256(inspect.getsource(definition).encode()).hexdigest()
+        if definition.__module__ == "__main__":
+            return hashlib.sha256(inspect.getsource(definition).encode()).hexdigest()
+        return hashlib.sha256(Path(inspect.getfile(definition)).read_bytes()).hexdigest()
     return None
 
 

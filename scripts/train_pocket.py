@@ -151,19 +151,19 @@ def purify(images, labels, work, *, calls, count, seed):
     }
 
 
-def train_classifier(images, labels, work):
+def adapt_classifier(images, labels, work, *, start, name, jobs, steps, lr):
     """Clean and purified images: a small classifier is otherwise poor behind the defense."""
     network = architectures.classifier()
-    network.load_state_dict(load_file(work / "pretrained.safetensors"))
-    copies = [load_file(work / f"{job}.safetensors")["images"] for job in ("purified", "finer")]
+    network.load_state_dict(load_file(work / f"{start}.safetensors"))
+    copies = [load_file(work / f"{job}.safetensors")["images"] for job in jobs]
     labels = torch.cat([labels, *(labels[: len(copy)] for copy in copies)])
     images = torch.cat([images, *copies])
     return fit(
         network,
         lambda: classification_loss(network, images, labels),
-        work / "classifier.pt",
-        steps=2400,
-        lr=0.012,
+        work / f"{name}.pt",
+        steps=steps,
+        lr=lr,
         weight_decay=0.03,
     )
 
@@ -174,7 +174,22 @@ JOBS = {
     "pretrained": pretrain_classifier,
     "purified": partial(purify, calls=8, count=50_000, seed=0),
     "finer": partial(purify, calls=20, count=12_000, seed=1),
-    "classifier": train_classifier,
+    "adapted": partial(
+        adapt_classifier,
+        start="pretrained",
+        name="adapted",
+        jobs=["purified", "finer"],
+        steps=2400,
+        lr=0.012,
+    ),
+    "classifier": partial(
+        adapt_classifier,
+        start="adapted",
+        name="classifier",
+        jobs=["purified", "finer", "finer"],
+        steps=2300,
+        lr=0.006,
+    ),
 }
 
 

@@ -142,6 +142,7 @@ def test_image_modes_and_rotation(tmp_path):
     grey = PIXELS[0, :, :, 0]
     pictures = {f"{m}.tif": Image.fromarray(grey).convert(m) for m in ("L", "P", "RGBA", "CMYK")}
     pictures["16.png"] = Image.fromarray(grey.astype(np.uint16) * 257)
+    pictures["float.tif"] = Image.fromarray(grey / np.float32(255))
     for name, picture in pictures.items():
         picture.save(tmp_path / name)
         assert torch.equal(read_image(tmp_path / name), EXPECTED[0, :1].expand(3, -1, -1)), name

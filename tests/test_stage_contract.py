@@ -67,7 +67,7 @@ def test_a_stage_is_a_function_of_each_image_and_its_key(case, stage):
     assert torch.allclose(stage(x[1:2], noise[1:2]), output[1:2], atol=1e-6)
     traits = probe({case: stage}, x[:1])[0][case]
     assert traits.random == (not torch.equal(stage(x, toys.keyed(seed=1)), output))
-    assert traits.masked == (case in NOT_DIFFERENTIABLE)
+    assert bool(traits.gradient_fault) == (case in NOT_DIFFERENTIABLE)
 
 
 @pytest.mark.parametrize("case", EXACT)

@@ -10,6 +10,7 @@ import toys
 from safetensors.torch import load_file
 from scipy import stats
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import robeval
 from robeval.evaluation.statistics import Accuracy, clopper_pearson
@@ -145,6 +146,68 @@ def test_a_stage_that_hides_its_gradient_is_attacked_by_bpda(function):
     assert report.clean.accuracy > 0.9
     assert report.robust.accuracy == evaluate(classifier, data).robust.accuracy < 0.2
     assert report.attacks[0].gradients == {"mask": "bpda"}
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.layer, self.reentrant = nn.Conv2d(3, 3, 1), reentrant
+
+    def forward(self, x):
+        return checkpoint(lambda x: self.layer(x).sigmoid(), x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    ("module", "mode"),
+    [
+        (toys.Function(torch.func.grad(lambda x: (x**3).sum() / 3)), "exact"),
+        (Checkpointed(reentrant=False), "exact"),
+        (Checkpointed(reentrant=True), "bpda"),
+    ],
+)
+def test_unusual_autograd_is_differentiated_or_else_flagged(module, mode):
+    classifier = toys.linear_classifier()
+    report = evaluate(classifier, toys.labelled(classifier, 4), defense=module)
+    assert list(report.attacks[0].gradients.values()) == [mode]
+    assert diagnostics(report)["gradient-flow"] is (mode == "exact")
+
+
+def test_a_subclass_with_its_own_step_is_not_attacked_through_its_parents_coarse_form():
+    class Inverting(robeval.VPSDE):
+        def step(self, state, context, level, noise):
+            return (-super().step(state, context, level, noise)[0],)
+
+    classifier, defense = toys.linear_classifier(), Inverting(model=toys.ideal_denoiser(), t=7)
+    x, labels = toys.labelled(classifier, 10)
+    report = evaluate(classifier, (x, 1 - labels), defense=defense, threat=robeval.Linf(0.1))
+    assert report.attacks[0].gradients == {"diffusion": "exact"}
+    assert report.robust.accuracy == 0 < report.clean.accuracy
+
+
+def test_a_sampler_with_late_noise_and_a_plain_module_in_training_mode():
+    class Late(robeval.Sampler):
+        norm: nn.Module
+
+        def levels(self):
+            return [2, 1]
+
+        def step(self, state, context, level, noise):
+            return (self.norm(state[0]) + (level == 1) * noise.normal(context),)
+
+    classifier, norm = toys.linear_classifier(), nn.BatchNorm2d(3)
+    report = evaluate(classifier, toys.labelled(classifier, 20), defense=Late(norm=norm))
+    assert any(0 < image.clean < 1 for image in report.images)
+    assert (norm.training, norm.num_batches_tracked) == (True, 0)
+    assert "weights_sha256" in report.spec["defense"]["stages"][0]["norm"]
+
+
+def test_data_sorted_by_class_are_sampled_across_the_classes():
+    data = toys.images(30, dtype=torch.float32), torch.arange(30) // 10
+    classifier = toys.linear_classifier(classes=3)
+    for subset, labels in ((None, [0, 1, 2]), ("first", [0, 0, 0])):
+        report = evaluate(classifier, data, attacks="null", n=3, subset=subset)
+        assert [image.label for image in report.images] == labels
 
 
 def test_a_blind_attack_is_labelled_non_adaptive():

@@ -110,7 +110,7 @@ def ideal_denoiser(mean=0.0, std=0.5, levels=1000):
 
 
 def linear_classifier(side=8, classes=2):
-    torch.manual_seed(0)
+    torch.manual_seed(1000)  # With the images' seed, the first images would be the weights.
     layer = nn.Linear(3 * side * side, classes)
     layer.bias.data = -layer.weight.data.sum(1) / 2  # The boundary passes through mid-grey.
     return nn.Sequential(nn.Flatten(), layer)

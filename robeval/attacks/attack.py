@@ -59,3 +59,5 @@ class Attack(GradientChoice):
 @ATTACKS.register("null")
 class Null(Attack):
     """Returns the clean images: the control for any verdict."""
+
+    steps: int = Field(0, ge=0, le=0)

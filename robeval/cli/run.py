@@ -23,10 +23,10 @@ def run(
     eps: Annotated[str | None, Option(metavar="RADIUS", help="Default: 8/255; 0.5 for l2.")] = None,
     n: Annotated[int | None, Option("-n", metavar="N", help="Images. Default: up to 512.")] = None,
     subset: Annotated[
-        str | None, Option(metavar="NAME", help="first (default), lee-kim or one-per-class.")
+        str | None, Option(metavar="NAME", help="first, spread, lee-kim or one-per-class.")
     ] = None,
     clean_n: Annotated[
-        int | None, Option(metavar="N", help="Also measure clean accuracy on the first N images.")
+        int | None, Option(metavar="N", help="Also measure clean accuracy on N images.")
     ] = None,
     image_size: Annotated[
         int | None, Option(metavar="PIXELS", help="Resize and crop image files to this square.")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robeval.errors import InputError
 
-Subset = Literal["first", "lee-kim", "one-per-class"]
+Subset = Literal["first", "spread", "lee-kim", "one-per-class"]
 
 PUBLISHED_SIZE = 512
 
@@ -33,6 +33,11 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def fair_subset(self) -> Subset:
+        """The first images of a set that is sorted by class would show only a few classes."""
+        runs = len(self.labels.unique_consecutive())
+        return "spread" if 1 < runs == len(self.labels.unique()) < len(self) else "first"
+
     def choose(self, subset: Subset, n: int | None) -> Tensor:
         """The ids of `n` images; by default 512, or one of every class."""
         if subset == "one-per-class":
@@ -49,6 +54,8 @@ class Dataset:
                 f"{n} images were asked for, but '{self.source}' offers {len(order)}. "
                 "Ask for fewer, or choose other data."
             )
+        if subset == "spread":
+            order = np.linspace(0, len(self), n, endpoint=False).astype(np.int64)
         return torch.from_numpy(order[:n].copy())
 
     def digest(self, ids: Tensor) -> str:

@@ -7,9 +7,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from robeval.errors import explained
+from robeval.errors import InputError, explained
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
+# Pillow's 16-bit and float modes, which `convert` would clip rather than scale.
+_WHITE = {"I": 65535, "F": 1}
 
 
 def is_hidden(name: str) -> bool:
@@ -35,8 +37,11 @@ def read_image(path: Path, size: int | None = None, upright: bool = True) -> Ten
     with explained(f"Cannot read the image '{path}'", "Replace or remove it."):
         with Image.open(path) as file:
             picture = ImageOps.exif_transpose(file) if upright else file
-            if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-                picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+            if white := _WHITE.get(picture.mode[0]):
+                values = np.asarray(picture) / white
+                if not 0 <= values.min() <= values.max() <= 1:
+                    raise InputError(f"'{path}' has values outside [0, {white}]. Rescale it.")
+                picture = Image.fromarray(np.rint(255 * values).astype(np.uint8))
             picture = picture.convert("RGB")
         if size:
             from torchvision.transforms import functional
@@ -46,6 +51,8 @@ def read_image(path: Path, size: int | None = None, upright: bool = True) -> Ten
 
 
 def write_image(image: Tensor, path: Path) -> None:
+    if image.isnan().any():
+        raise InputError(f"The image for '{path}' holds NaN. Check the defense's arithmetic.")
     pixels = (image.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path)

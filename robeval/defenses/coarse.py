@@ -28,12 +28,21 @@ class LinearDiffusion(Diffusion):
 
     def coarse(self, calls: int, same_noise: bool) -> Stage | None:
         levels = self.levels()
-        if calls >= len(levels):
+        if calls >= len(levels) or not self._follows_move():
             return None
         edges = [round(call * len(levels) / calls) for call in range(calls + 1)]
         strides = {levels[a]: self._stride(range(a, b)) for a, b in pairwise(edges)}
         shared = {key: getattr(self, key) for key in Diffusion.model_fields}
         return CoarseSolve(**shared, strides=strides, same_noise=same_noise)
+
+    def _follows_move(self) -> bool:
+        """A subclass that changes more than `move` does things that a coarse solve would miss."""
+        kind = type(self)
+        author = next(base for base in kind.__mro__ if "move" in vars(base))
+        kept = ("context", "noised", "start", "advance", "finish", "run")
+        return kind.step is getattr(author, "step", None) and all(
+            getattr(kind, name) is getattr(Diffusion, name) for name in kept
+        )
 
     def _stride(self, positions: range) -> "Stride":
         """Take the steps on basis vectors, which leaves the weight of each term in the result."""

@@ -54,7 +54,9 @@ class Defense(nn.Module):
         check_images(images)
         with arithmetic(self.precision):
             stages = self.stages_at(self.precision, images.device)
-            return run_stages(stages, images, noise or self.noise.next(len(images)), Solve())
+            noise = noise or self.noise.next(len(images))
+            # Whatever comes next may call `.view`, which needs the default layout.
+            return run_stages(stages, images, noise, Solve()).contiguous()
 
     def stages_at(self, precision: Precision, device: torch.device) -> dict[str, Stage]:
         if precision != "bfloat16":
@@ -71,6 +73,8 @@ class Defense(nn.Module):
 def as_defense(defense: nn.Module | Stage | None) -> Defense:
     if isinstance(defense, Defense):
         return defense
+    if isinstance(defense, str):
+        raise InputError(f"The defense is a name. Pass robeval.load_defense({defense!r}).")
     return Defense() if defense is None else Defense(defense)
 
 

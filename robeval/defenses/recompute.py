@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from robeval.hardware import arithmetic
+
 Function = Callable[..., tuple[Tensor, ...]]
 
 
@@ -18,6 +20,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.function = function
+        ctx.precision = "tf32" if torch.backends.cuda.matmul.allow_tf32 else "float32"
         ctx.save_for_backward(*inputs)
         return function(*(tensor.detach() for tensor in inputs))
 
@@ -25,7 +28,7 @@ class _Recomputed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in ctx.saved_tensors]
-        with torch.enable_grad():
+        with torch.enable_grad(), arithmetic(ctx.precision):
             outputs = ctx.function(*inputs)
         pairs = [(y, g) for y, g in zip(outputs, gradients, strict=True) if y.requires_grad]
         if pairs:

@@ -81,7 +81,7 @@ class Sampler(Stage):
         loss: Tensor,
         *state: Tensor,
     ) -> tuple[Tensor, ...]:
-        with noise.child(f"global {position}").seeding_generators(context.device):
+        with self.controlled(noise.child(f"global {position}"), context):
             following = self.step(state, context, level, self.step_noise(noise, position))
             term = step_loss and step_loss(Step(self, level, state, context, noise.child("start")))
         if isinstance(following, Tensor):

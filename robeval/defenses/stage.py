@@ -1,13 +1,14 @@
 """A stage: a deterministic function of images and a noise source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from robeval.models.network import BorrowedNetwork, Network
+from robeval.models.network import BorrowedNetwork, Network, frozen
 from robeval.models.references import load_reference
 from robeval.noise import Noise
 from robeval.plugins import Registry
@@ -54,6 +55,7 @@ def _as_network(model: Any) -> Network:
 
 
 UserNetwork = Annotated[Network, BeforeValidator(_as_network)]
+"""A field that takes a module or a `file.py:factory`, and whose calls are counted."""
 
 
 class Stage(Settings):
@@ -72,9 +74,22 @@ class Stage(Settings):
         raise NotImplementedError(f"{type(self).__name__} has no transform method")
 
     def __call__(self, images: Tensor, noise: Noise, solve: Solve | None = None) -> Tensor:
-        with noise.child("global").seeding_generators(images.device):
+        with self.controlled(noise.child("global"), images):
             images = self.run(images, noise, solve or Solve())
         return images.clamp(0, 1) if self.clamp else images
+
+    @contextmanager
+    def controlled(self, noise: Noise, images: Tensor) -> Iterator[None]:
+        """Where users' code runs: generators are seeded, and plain modules in evaluation mode."""
+        with ExitStack() as stack:
+            stack.enter_context(noise.seeding_generators(images.device))
+            for module in self._plain_modules().values():
+                stack.enter_context(frozen(module))
+            yield
+
+    def _plain_modules(self) -> dict[str, nn.Module]:
+        fields = self.values().items()
+        return {k: v for k, v in fields if isinstance(v, nn.Module) and not hasattr(v, "identity")}
 
     def run(self, images: Tensor, noise: Noise, solve: Solve) -> Tensor:
         return self.transform(images, noise)
@@ -102,7 +117,9 @@ class Stage(Settings):
         return [value for value in self.values().values() if isinstance(value, nn.Module)]
 
     def identity(self) -> dict[str, Any]:
-        return STAGES.identify(type(self)) | self.record()
+        plain = {key: BorrowedNetwork(m).identity() for key, m in self._plain_modules().items()}
+        steps = {"forward_steps": self.forward_steps}
+        return STAGES.identify(type(self)) | self.record() | plain | steps
 
 
 @register_stage("module")

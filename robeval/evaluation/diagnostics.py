@@ -1,15 +1,16 @@
 """Checks that say when a robust accuracy should not be believed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from robeval.defenses.defense import CLASSIFIER
 from robeval.evaluation.report import AttackResult, Diagnostic
 from robeval.evaluation.statistics import Accuracy
 from robeval.gradients.choice import BLIND
+from robeval.gradients.traits import MISSING, NOT_FINITE, ZERO
 
 
 def diagnose(
-    clean: Accuracy, attacks: Sequence[AttackResult], classes: int, masked: Sequence[str]
+    clean: Accuracy, attacks: Sequence[AttackResult], classes: int, masked: Mapping[str, str]
 ) -> list[Diagnostic]:
     return [
         _clean_accuracy(clean, classes),
@@ -32,7 +33,7 @@ def _clean_accuracy(clean: Accuracy, classes: int) -> Diagnostic:
     return _outcome("clean-accuracy", fault if at_chance else None, "It is above chance.")
 
 
-def _gradient_flow(attacks: Sequence[AttackResult], masked: Sequence[str]) -> Diagnostic:
+def _gradient_flow(attacks: Sequence[AttackResult], masked: Mapping[str, str]) -> Diagnostic:
     if not any(attack.iterations for attack in attacks):
         return Diagnostic(name="gradient-flow", passed=None, detail="No attack took a gradient.")
     fault, notes = None, ["Gradients reached every image."]
@@ -40,12 +41,15 @@ def _gradient_flow(attacks: Sequence[AttackResult], masked: Sequence[str]) -> Di
         remedy = (
             "The classifier passes none: make its rounding or NumPy steps a defense stage."
             if CLASSIFIER in masked
-            else "Attack the stage that blocks them with bpda."
+            else "Use the margin loss if logits are huge, or bpda for a stage that blocks them."
         )
         fault = f"{stalled} images never had a gradient, so the figure is too high. {remedy}"
-    for stage in masked:
+    for stage, cause in masked.items():
         if modes := sorted({a.gradients[stage] for a in attacks if stage in a.gradients}):
-            notes.append(f"'{stage}' has none of its own, and was taken as {', '.join(modes)}.")
+            note = f"The gradient of '{stage}' {cause}; it was taken as {', '.join(modes)}."
+            notes.append(note)
+            if cause not in (MISSING, ZERO, NOT_FINITE):
+                fault = f"{note} Mend that, as the true gradient may be much stronger."
     return _outcome("gradient-flow", fault, " ".join(notes))
 
 

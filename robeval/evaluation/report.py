@@ -50,7 +50,7 @@ class Report(BaseModel):
     robust: Accuracy
     """An upper bound on the true robust accuracy: a stronger attack may exist."""
     clean_large: Accuracy | None = None
-    """Clean accuracy on the first `clean_n` images, one draw each."""
+    """Clean accuracy on `clean_n` images, one draw each."""
     attacks: list[AttackResult]
     diagnostics: list[Diagnostic]
     verdict_cost: Cost

@@ -1,6 +1,6 @@
 """Choosing a gradient mode for each stage."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, get_args
 
 from pydantic import PositiveInt, field_validator
@@ -33,7 +33,7 @@ class GradientChoice(Settings):
         return gradient
 
     def apply(
-        self, stages: Mapping[str, Stage], masked: set[str]
+        self, stages: Mapping[str, Stage], masked: Container[str]
     ) -> tuple[dict[str, Stage], dict[str, str]]:
         """The stages as the attacker runs them, and a label for each one's gradient.
 

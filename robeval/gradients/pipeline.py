@@ -9,7 +9,7 @@ from torch import Tensor
 from robeval.defenses.defense import CLASSIFIER, run_stages
 from robeval.defenses.stage import Solve, Stage, StepLoss
 from robeval.gradients.batching import Batching, even_slices
-from robeval.gradients.traits import probe
+from robeval.gradients.traits import NOT_FINITE, ZERO, probe
 from robeval.gradients.wrappers import RowByRow
 from robeval.hardware import Plan, Precision, arithmetic
 from robeval.noise import Noise
@@ -44,7 +44,7 @@ class Pipeline:
             self.traits, self.response = probe(self.stages, self.example)
         self.batching = Batching.fitting(self.stages, self.traits, self.plan, self.row_limit)
         self.random = any(trait.random for trait in self.traits.values())
-        self.masked = {name for name, trait in self.traits.items() if trait.masked}
+        self.masked = {n: t.gradient_fault for n, t in self.traits.items() if t.gradient_fault}
         self.shared: dict[str, Stage] = {}
         self.per_draw: dict[str, Stage] = {}
         for name, stage in self.stages.items():
@@ -77,7 +77,7 @@ class Pipeline:
         self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective
     ) -> Tensor:
         """The mean over draws of the objective's gradient. Non-finite entries count as 0."""
-        if any(trait.refuses_gradient for trait in self.traits.values()):
+        if set(self.masked.values()) - {ZERO, NOT_FINITE}:
             return torch.zeros_like(images)
         parts = even_slices(len(images), self.batching.gradient_rows)
         with arithmetic(self.precision), torch.enable_grad():

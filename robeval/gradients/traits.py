@@ -5,14 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robeval.cost import unmetered
 from robeval.defenses.defense import CLASSIFIER
 from robeval.defenses.stage import Solve, Stage
-from robeval.errors import InputError, explained
+from robeval.errors import InputError, explained, summary
+from robeval.models.network import BorrowedNetwork
 from robeval.noise import Noise
 
+MISSING, ZERO, NOT_FINITE = "is missing", "is zero", "is not finite"
+# What torch says of code that detaches, goes through NumPy, or has no derivative.
+_MISSING_ERRORS = ("not have a grad_fn", "numpy()", "used in the graph", "derivative for")
 # A stage that shows no graph still needs working memory.
 _LEAST_GRAPH_IN_IMAGES = 32
 _COPIES_BYTES, _MOST_COPIES = 2**26, 64
@@ -24,9 +28,8 @@ class Traits:
     replayable: bool
     shares_noise: bool
     """It draws once for a whole batch, as torchvision's random transforms do."""
-    refuses_gradient: bool
-    masked: bool
-    """Its gradient is refused, zero or not finite."""
+    gradient_fault: str | None
+    """`MISSING`, `ZERO`, `NOT_FINITE`, or the error that it raised."""
     step_bytes: int
     """The autograd graph of one step, for one image."""
     state_bytes: int
@@ -40,43 +43,35 @@ def probe(stages: Mapping[str, Stage], image: Tensor) -> tuple[dict[str, Traits]
         for name, stage in stages.items():
             with explained(
                 f"'{name}' cannot take images of shape {tuple(image.shape[1:])}",
-                "Check that the data fit the model.",
+                "Check that the data fit the model, and that it runs under torch.no_grad().",
             ):
                 traits[name], image = _probe_stage(name, stage, image)
     return traits, image
 
 
 def _probe_stage(name: str, stage: Stage, image: Tensor) -> tuple[Traits, Tensor]:
-    noise = replace(Noise.keyed(0, [0], "probe"), uses=[])
+    uses: list[str] = []
+    noise = replace(Noise.keyed(0, [0], "probe"), uses=uses)
     with torch.no_grad():
         output, again = (stage(image.clone(), noise, Solve(probing=True)) for _ in range(2))
     _check_output(name, output)
     replayable = torch.allclose(output, again, atol=1e-6)
-    random = bool(noise.uses) or not replayable
     with _graph_sizes() as sizes:
-        gradient = _gradient(stage, image, noise)
-    masked = gradient is None or not gradient.any() or not gradient.isfinite().all()
+        fault = _gradient_fault(stage, image, noise)
+    if fault not in (None, MISSING, ZERO, NOT_FINITE):
+        fault = _gradient_fault_undisturbed(stage, image, noise)
     step_bytes = max(sum(sizes.values()), _LEAST_GRAPH_IN_IMAGES * image.nbytes)
-    unkeyed = "global" in (noise.uses or []) or not replayable
+    unkeyed = "global" in uses or not replayable
     traits = Traits(
-        random=random,
+        # A later step may draw noise, though the first did not.
+        random=bool(uses) or not replayable or stage.forward_steps > 1,
         replayable=replayable,
         shares_noise=unkeyed and _treats_copies_alike(stage, image, step_bytes),
-        refuses_gradient=gradient is None,
-        masked=masked,
+        gradient_fault=fault,
         step_bytes=step_bytes,
         state_bytes=image.nbytes,
     )
     return traits, output.detach()
-
-
-def _treats_copies_alike(stage: Stage, image: Tensor, step_bytes: int) -> bool:
-    # Many copies where they are cheap: noise that seldom shows would pass for shared noise.
-    count = min(max(_COPIES_BYTES // step_bytes, 2), _MOST_COPIES)
-    with torch.no_grad():
-        noise = Noise.keyed(0, range(count), "probe")
-        outputs = stage(image.repeat(count, 1, 1, 1), noise, Solve(probing=True))
-    return torch.allclose(outputs, outputs[:1], atol=1e-5)
 
 
 def _check_output(name: str, output: Tensor) -> None:
@@ -90,18 +85,40 @@ def _check_output(name: str, output: Tensor) -> None:
         raise InputError(f"'{name}' gave NaN for a clean image. Check its weights and arithmetic.")
 
 
-def _gradient(stage: Stage, image: Tensor, noise: Noise) -> Tensor | None:
+def _treats_copies_alike(stage: Stage, image: Tensor, step_bytes: int) -> bool:
+    # Many copies where they are cheap: noise that seldom shows would pass for shared noise.
+    count = min(max(_COPIES_BYTES // step_bytes, 2), _MOST_COPIES)
+    with torch.no_grad():
+        noise = Noise.keyed(0, range(count), "probe")
+        outputs = stage(image.repeat(count, 1, 1, 1), noise, Solve(probing=True))
+    return torch.allclose(outputs, outputs[:1], atol=1e-5)
+
+
+def _gradient_fault(stage: Stage, image: Tensor, noise: Noise) -> str | None:
     leaf = image.clone().requires_grad_()
     try:
         with torch.enable_grad():
             output = stage(leaf.clone(), noise, Solve(kept_share=1, probing=True))
-        return torch.autograd.grad(output, leaf, noise.child("direction").normal(output))[0]
+        direction = Noise.keyed(0, [0], "direction").normal(output)
+        (gradient,) = torch.autograd.grad(output, leaf, direction)
     except torch.OutOfMemoryError:
         raise
-    except (
-        RuntimeError
-    ):  # It detaches, goes through NumPy, or uses an operation with no derivative.
+    except RuntimeError as error:
+        missing = any(text in str(error) for text in _MISSING_ERRORS)
+        return MISSING if missing else f"raised {summary(error)}"
+    if not gradient.isfinite().all():
+        return NOT_FINITE
+    return None if gradient.any() else ZERO
+
+
+def _gradient_fault_undisturbed(stage: Stage, image: Tensor, noise: Noise) -> str | None:
+    """`torch.func` refuses the measuring hooks, and checkpointing refuses a passing freeze."""
+    if _gradient_fault(stage, image, noise) is None:
         return None
+    for module in nn.ModuleList(stage.networks()).modules():
+        if isinstance(module, BorrowedNetwork):
+            module.freezes_weights = False
+    return _gradient_fault(stage, image, noise)
 
 
 @contextmanager
@@ -111,7 +128,7 @@ def _graph_sizes() -> Iterator[dict[int, int]]:
 
     def note(tensor: Tensor) -> Tensor:
         base = tensor if tensor._base is None else tensor._base
-        if not isinstance(base, torch.nn.Parameter) and tensor.layout == torch.strided:
+        if not isinstance(base, nn.Parameter) and tensor.layout == torch.strided:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 

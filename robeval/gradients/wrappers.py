@@ -32,7 +32,7 @@ class PulledBack(Stage):
 
     @property
     def forward_steps(self) -> int:
-        return self.real.forward_steps + self.backward_steps
+        return self.real.forward_steps
 
     @property
     def backward_steps(self) -> int:

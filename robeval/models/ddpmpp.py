@@ -68,15 +68,15 @@ class Block(nn.Module):
         self.attention = Attention(width) if attends else None
 
     def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
-        update: Tensor = self.conv1(self._resized(F.silu(self.norm1(features))))
+        update = self.conv1(self._resized(F.silu(self.norm1(features))))
         update = update + self.time(embedding)[:, :, None, None]
         update = self.conv2(F.silu(self.norm2(update)))
         if self.shortcut is not None:
             features = self.shortcut(self._resized(features))
-        features = (features + update).mul(_RESCALE)
+        output: Tensor = (features + update) * _RESCALE
         if self.attention is not None:
-            features = self.attention(features)
-        return features
+            output = self.attention(output)
+        return output
 
     def _resized(self, features: Tensor) -> Tensor:
         if self.resize == "down":

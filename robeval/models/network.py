@@ -94,11 +94,12 @@ class BorrowedNetwork(Network):
         super().__init__(module, source or type(module).__name__)
         self.code_digest = source_digest(self.source)
         self.autocast = False
+        self.freezes_weights = True
         self.layout = torch.channels_last
 
     def call(self, images: Tensor, *conditions: Tensor) -> Any:
         with (
-            _frozen(self.module),
+            frozen(self.module, self.freezes_weights),
             torch.autocast(images.device.type, torch.bfloat16, enabled=self.autocast),
         ):
             try:
@@ -121,10 +122,10 @@ class BorrowedNetwork(Network):
 
 
 @contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
+def frozen(module: nn.Module, weights: bool = True) -> Iterator[None]:
     """A module in evaluation mode keeps its children's modes: test-time dropout is deliberate."""
     training = [part for part in module.modules() if part.training] if module.training else []
-    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    trainable = [weight for weight in module.parameters() if weights and weight.requires_grad]
 
     def switch(on: bool) -> None:
         for part in training:

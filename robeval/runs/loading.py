@@ -41,7 +41,7 @@ def load_defense(name: str | Path, overrides: Mapping[str, Any] | None = None) -
 def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Attack:
     """A catalog attack or a TOML file, with settings changed as in `{"steps": 10}`."""
     title, table = read_entry("attack", name)
-    for key, value in flattened(overrides or {}).items():
+    for key, value in sorted(flattened(overrides or {}).items()):
         if key.startswith("gradient."):
             modes = table.get("gradient", "exact")
             modes = modes if isinstance(modes, dict) else {"default": modes}
@@ -59,10 +59,10 @@ def load_entries(
 ) -> tuple[Defense, list[Attack]]:
     """Each override goes to a stage, to the attack that it names, or as `attack.KEY` to all."""
     remaining, loaded = flattened(overrides), []
-    titles = [read_entry("attack", attack)[0] for attack in attacks]
-    for attack, title in zip(attacks, titles, strict=True):
-        own = _under(ALL_ATTACKS, remaining) | _under(title, remaining)
-        loaded.append(load_attack(attack, own))
+    titles, tables = zip(*(read_entry("attack", attack) for attack in attacks), strict=True)
+    for attack, title, table in zip(attacks, titles, tables, strict=True):
+        common = {} if table.get("type") == "null" else _under(ALL_ATTACKS, remaining)
+        loaded.append(load_attack(attack, common | _under(title, remaining)))
     prefixes = tuple(f"{owner}." for owner in (ALL_ATTACKS, *titles))
     remaining = {key: value for key, value in remaining.items() if not key.startswith(prefixes)}
     return load_defense(defense, remaining), loaded

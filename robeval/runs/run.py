@@ -29,6 +29,7 @@ from robeval.threat import Threat
 
 DEFAULT_ROOT = Path("robeval-runs")
 _RESPONSE_LOGITS = 10
+_LARGEST_UNIT = 128
 
 
 @dataclass
@@ -44,9 +45,9 @@ class Run:
     plan: Plan
 
     def __post_init__(self) -> None:
-        self.ids = self.dataset.choose(self.protocol.subset, self.protocol.n)
-        clean_n = self.protocol.clean_n
-        self.large_ids = self.dataset.choose("first", clean_n) if clean_n else self.ids[:0]
+        self.subset = self.protocol.subset or self.dataset.fair_subset()
+        self.ids = self.dataset.choose(self.subset, self.protocol.n)
+        self.large_ids = self.dataset.choose(self.dataset.fair_subset(), self.protocol.clean_n or 0)
         for ids in self.ids.split(64):
             self.dataset.read(ids)
         self._prepare()
@@ -57,11 +58,11 @@ class Run:
             spec=self._spec(),
             plan=self.plan,
             # The fewest images that fill a batch, so that little is lost when a run is stopped.
-            unit_size=max(real.batching.forward_rows // 2, 1),
+            unit_size=min(max(real.batching.forward_rows // 2, 1), _LARGEST_UNIT),
             ids=self.ids.tolist(),
             files=self.dataset.names and [self.dataset.names[i] for i in self.ids],
             classes=real.response.shape[1],
-            masked=sorted(real.masked),
+            masked=real.masked,
             response=real.response[0, :_RESPONSE_LOGITS].nan_to_num().tolist()
             if replayable
             else None,
@@ -123,7 +124,7 @@ class Run:
         ) >= classes:
             raise InputError(
                 f"The data have the label {label}, but the classifier knows classes 0 to "
-                f"{classes - 1}. Choose a classifier for these data."
+                f"{classes - 1}. Labels are indices from 0, or ImageNet's for its class ids."
             )
         if (named := self.dataset.numbered_classes) not in (None, classes):
             raise InputError(
@@ -135,6 +136,7 @@ class Run:
         digest = self.dataset.digest(torch.cat([self.ids, self.large_ids]))
         spec = self.protocol.record() | {
             "n": len(self.ids),
+            "subset": self.subset,
             "threat": {"norm": self.threat.norm, "eps": self.threat.eps},
             "defense": self.defense.identity(),
             "attacks": [a.identity() | {"name": name} for name, a in self.attacks.items()],

@@ -17,7 +17,7 @@ class Protocol(Settings):
     """Which images are judged, and on how many draws."""
 
     n: PositiveInt | None = None
-    subset: Subset = "first"
+    subset: Subset | None = None
     draws: PositiveInt = 4
     selection_draws: PositiveInt = 2
     seed: int = 0

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from robeval import __version__
 from robeval.errors import InputError, explained
 from robeval.evaluation.report import FORMAT
 from robeval.hardware import Plan
@@ -24,13 +25,15 @@ class Manifest(BaseModel):
     """run.json: all that decides a run's results."""
 
     format: int = FORMAT
+    version: str = __version__
     spec: dict[str, Any]
     plan: Plan
     unit_size: int
     ids: list[int]
     files: list[str] | None
     classes: int
-    masked: list[str]
+    masked: dict[str, str]
+    """What is wrong with the gradient of each stage that passes none."""
     response: list[float] | None
     """Logits on a probe image, which show a change in users' code that no hash sees."""
 
