@@ -278,6 +278,7 @@ def test_cost_is_counted_at_the_networks():
     per_attack = {"sr": 3 * 30, "diffusion": 3 * 30 * 2 * 5, "classifier": 3 * 30 * 2}
     assert attack.cost.forward_calls == attack.cost.backward_calls == per_attack
     assert report.verdict_cost.forward_calls["diffusion"] == (3 * 2 * (2 + 4) + 5) * 20
+    assert report.verdict_cost.forward_calls["sr"] == 3 * 2 + 5
     assert attack.seconds_per_iteration == pytest.approx(attack.seconds / 90)
     assert attack.cost.peak_memory_bytes > 0
     assert (report.clean_large.n, report.clean.n) == (5, 3)

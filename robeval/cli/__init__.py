@@ -24,6 +24,9 @@ app.command("list")(listing.list_catalogs)
 def main(arguments: Sequence[str] | None = None) -> None:
     # A failed download is reported in one line, not in the hub's log of retries.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
+    # torch reads this at its first allocation. Huge pages spare a CPU run most of its page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(arguments, prog_name="robeval")
     except InputError as error:

@@ -1,6 +1,6 @@
 """Attacks propose, the harness judges: choose on selection draws, score on verdict draws."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robeval.attacks.losses import margin
-from robeval.gradients.pipeline import Pipeline
+from robeval.gradients.pipeline import OnRows, Pipeline
 from robeval.noise import Noise
 from robeval.threat import Threat
 
@@ -34,21 +34,27 @@ class Judge:
     pipeline: Pipeline
     labels: Tensor
     noise: Noise
-    on_rows: Callable[[int], object]
+    on_rows: OnRows
 
+    @torch.no_grad()
     def score(self, images: Tensor, selection_draws: int, verdict_draws: int) -> Scores:
-        logits = self._logits(images, "selection", selection_draws)
+        shared = self._shared(images)
+        logits = self._logits(shared, "selection", selection_draws)
         labels = self.labels[:, None].expand(-1, selection_draws)
         errors = (_classes(logits) != labels).sum(1)
         margins = margin(logits, labels).nan_to_num().mean(1)
-        return Scores(errors.cpu(), margins.cpu(), self.predictions(images, verdict_draws))
+        predictions = _classes(self._logits(shared, "verdict", verdict_draws))
+        return Scores(errors.cpu(), margins.cpu(), predictions.cpu())
 
-    def predictions(self, images: Tensor, draws: int) -> Tensor:
-        return _classes(self._logits(images, "verdict", draws)).cpu()
+    @torch.no_grad()
+    def predict_once(self, images: Tensor) -> Tensor:
+        return _classes(self._logits(self._shared(images), "verdict", 1)).cpu()
 
-    def _logits(self, images: Tensor, purpose: str, draws: int) -> Tensor:
-        with torch.no_grad():
-            return self.pipeline.outputs(images, self.noise.child(purpose), draws, self.on_rows)
+    def _shared(self, images: Tensor) -> Tensor:
+        return self.pipeline.shared_outputs(images, self.noise, self.on_rows)
+
+    def _logits(self, shared: Tensor, purpose: str, draws: int) -> Tensor:
+        return self.pipeline.draw_outputs(shared, self.noise.child(purpose), draws, self.on_rows)
 
 
 def _classes(logits: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from robeval.threat import unit_length
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From logits and labels to one value a row, which the attacker maximises."""
+OnRows = Callable[[Mapping[str, Stage], int], None] | None
+"""Told of each batch: the stages that ran, and on how many rows."""
 
 
 @dataclass(frozen=True)
@@ -52,26 +54,30 @@ class Pipeline:
             drawn = self.per_draw or self.traits[name].random or name == CLASSIFIER
             (self.per_draw if drawn else self.shared)[name] = run
 
-    def outputs(
-        self,
-        images: Tensor,
-        noise: Noise,
-        draws: int = 1,
-        on_rows: Callable[[int], object] = lambda rows: None,
-    ) -> Tensor:
+    def outputs(self, images: Tensor, noise: Noise, draws: int = 1) -> Tensor:
         """The last stage's output for each draw: images x draws x ..."""
-        rows = self.batching.forward_rows
-        solve = Solve(kept_share=self.batching.kept_share(len(images) * draws))
+        return self.draw_outputs(self.shared_outputs(images, noise), noise, draws)
+
+    def shared_outputs(self, images: Tensor, noise: Noise, on_rows: OnRows = None) -> Tensor:
+        return self._in_batches(self.shared, images, noise, 1, on_rows)
+
+    def draw_outputs(
+        self, shared: Tensor, noise: Noise, draws: int, on_rows: OnRows = None
+    ) -> Tensor:
+        outputs = self._in_batches(self.per_draw, shared, noise, draws, on_rows)
+        return torch.unflatten(outputs, 0, (len(shared), draws))
+
+    def _in_batches(
+        self, stages: Mapping[str, Stage], images: Tensor, noise: Noise, draws: int, on_rows: OnRows
+    ) -> Tensor:
         owners = torch.arange(len(images), device=images.device).repeat_interleave(draws)
-        draw_noise, outputs = noise.draws(draws), []
+        solve, noise, outputs = Solve(self.batching.kept_share(len(owners))), noise.draws(draws), []
         with arithmetic(self.precision):
-            parts = even_slices(len(images), rows)
-            shared = torch.cat([run_stages(self.shared, images[p], noise[p], solve) for p in parts])
-            for part in even_slices(len(owners), rows):
-                copies = shared[owners[part]]
-                outputs.append(run_stages(self.per_draw, copies, draw_noise[part], solve))
-                on_rows(len(copies))
-        return torch.unflatten(torch.cat(outputs), 0, (len(images), draws))
+            for part in even_slices(len(owners), self.batching.forward_rows):
+                outputs.append(run_stages(stages, images[owners[part]], noise[part], solve))
+                if on_rows:
+                    on_rows(stages, len(outputs[-1]))
+        return torch.cat(outputs)
 
     def gradient(
         self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective

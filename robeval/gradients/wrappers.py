@@ -19,6 +19,10 @@ class RowByRow(Stage):
     def forward_steps(self) -> int:
         return self.real.forward_steps
 
+    @property
+    def backward_steps(self) -> int:
+        return self.real.backward_steps
+
     def run(self, images: Tensor, noise: Noise, solve: Solve) -> Tensor:
         rows = enumerate(images.split(1))
         return torch.cat([self.real(row.clone(), noise[i : i + 1], solve) for i, row in rows])

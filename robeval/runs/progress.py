@@ -1,8 +1,11 @@
 """One progress bar for a whole run, in units of work so that its ETA holds across phases."""
 
+from collections.abc import Mapping
+
 from tqdm import tqdm
 
 from robeval.attacks.attack import Attack
+from robeval.defenses.stage import Stage
 from robeval.gradients.pipeline import Pipeline
 
 
@@ -11,9 +14,13 @@ class Progress:
 
     def __init__(self, real: Pipeline, draws: int) -> None:
         self._step_work = {name: trait.step_bytes for name, trait in real.traits.items()}
-        self.draw_work = sum(self._step_work[n] * s.forward_steps for n, s in real.per_draw.items())
-        self.verdict_work = draws * self.draw_work
+        self.single_work = self.work(real.stages)
+        self.verdict_work = self.work(real.shared) + draws * self.work(real.per_draw)
         self._bar: tqdm | None = None
+
+    def work(self, stages: Mapping[str, Stage]) -> int:
+        """Of one row, forwards."""
+        return sum(self._step_work[name] * stage.forward_steps for name, stage in stages.items())
 
     def iteration_work(self, attack: Attack, view: Pipeline) -> int:
         draws = attack.draws if view.random else 1

@@ -114,7 +114,7 @@ class Run:
                 yield row, index, len(ids) * work, job
         for index, ids in enumerate(manifest.units(self.large_ids.tolist())):
             job = partial(worker.clean_large, index, ids)
-            yield CLEAN_LARGE, index, len(ids) * progress.draw_work, job
+            yield CLEAN_LARGE, index, len(ids) * progress.single_work, job
 
     def _check_labels(self, classes: int) -> None:
         if classes < 2:

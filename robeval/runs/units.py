@@ -44,7 +44,7 @@ class Worker:
     def clean_large(self, index: int, ids: Sequence[int]) -> None:
         images, judge = self._load(ids, "clean")
         with metered(images.device) as cost:
-            tensors = {"predictions": judge.predictions(images, 1), "labels": judge.labels}
+            tensors = {"predictions": judge.predict_once(images), "labels": judge.labels}
         self.store.write_unit(CLEAN_LARGE, index, tensors, {"verdict_cost": asdict(cost)})
 
     def attack(
@@ -84,6 +84,6 @@ class Worker:
             self.real,
             self.dataset.labels[positions].to(device),
             Noise.keyed(self.protocol.seed, ids, "judge"),
-            lambda rows: self.progress.advance(activity, rows * self.progress.draw_work),
+            lambda stages, rows: self.progress.advance(activity, rows * self.progress.work(stages)),
         )
         return self.dataset.read(positions).to(device), judge
