@@ -5,17 +5,22 @@ Sizes come from the file. It does not record the width of an attention head, the
 projection or the noise schedule, so these are taken from that checkpoint: 64, head by head, linear.
 """
 
-from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from robeval.errors import InputError
 from robeval.models.denoiser import Denoiser
 from robeval.models.diffusers_models import as_denoiser
-from robeval.models.key_conversion import Origin, Origins, load_converted, renamed, shape_of
+from robeval.models.key_conversion import (
+    Origins,
+    from_convolution,
+    from_fused,
+    load_converted,
+    renamed,
+    shape_of,
+)
 from robeval.models.weights import Weights, read_weights
 
 HEAD_WIDTH = 64
@@ -138,14 +143,8 @@ def _blocks_with_attention(name: str, scale: Any) -> list[list[str]]:
 
 
 def _attention_origins(ours: str, theirs: str) -> Origins:
-    origins = renamed(ours, theirs, {"group_norm": "norm"})
-    for kind in ("weight", "bias"):
-        origins[f"{ours}to_out.0.{kind}"] = Origin(f"{theirs}proj_out.{kind}", torch.squeeze)
-        for part, layer in enumerate(("to_q", "to_k", "to_v")):
-            origins[f"{ours}{layer}.{kind}"] = Origin(f"{theirs}qkv.{kind}", partial(_third, part))
-    return origins
-
-
-def _third(part: int, fused: Tensor) -> Tensor:
-    """The fused projection's rows go query, key, value for each head in turn."""
-    return torch.unflatten(fused, 0, (-1, 3, HEAD_WIDTH))[:, part].flatten(0, 1).squeeze()
+    return (
+        renamed(ours, theirs, {"group_norm": "norm"})
+        | from_convolution(f"{ours}to_out.0", f"{theirs}proj_out")
+        | from_fused([f"{ours}to_{name}" for name in "qkv"], f"{theirs}qkv", HEAD_WIDTH)
+    )

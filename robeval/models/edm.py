@@ -4,7 +4,6 @@ From "Elucidating the Design Space of Diffusion-Based Generative Models".
 """
 
 import re
-from functools import partial
 from itertools import count, takewhile
 
 import torch
@@ -14,8 +13,9 @@ from robeval.errors import InputError
 from robeval.models.ddpmpp import DDPMpp, Scale
 from robeval.models.denoiser import Denoiser
 from robeval.models.key_conversion import (
-    Origin,
     Origins,
+    from_convolution,
+    from_fused,
     load_converted,
     renamed,
     require_keys,
@@ -158,14 +158,9 @@ def _origins(network: DDPMpp, sizes: list[str], scales: list[Scale]) -> Origins:
 
 
 def _attention_origins(ours: str, theirs: str) -> Origins:
-    origins = renamed(ours, theirs, {"norm": "norm2"})
-    for kind in ("weight", "bias"):
-        origins[f"{ours}out.{kind}"] = Origin(f"{theirs}proj.{kind}", torch.squeeze)
-        for part, layer in enumerate(("query", "key", "value")):
-            origins[f"{ours}{layer}.{kind}"] = Origin(f"{theirs}qkv.{kind}", partial(_third, part))
-    return origins
-
-
-def _third(part: int, fused: Tensor) -> Tensor:
-    """The fused projection's rows go query, key, value for each channel in turn."""
-    return fused[part::3].squeeze()
+    # Its one head's rows alternate for each channel, as heads of width 1 would.
+    return (
+        renamed(ours, theirs, {"norm": "norm2"})
+        | from_convolution(f"{ours}out", f"{theirs}proj")
+        | from_fused([f"{ours}{name}" for name in ("query", "key", "value")], f"{theirs}qkv", 1)
+    )

@@ -1,6 +1,7 @@
 """Loading a checkpoint that another implementation of the same architecture saved."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -24,6 +25,24 @@ def renamed(ours: str, theirs: str, layers: Mapping[str, str]) -> Origins:
     return {
         f"{ours}{our_layer}.{kind}": Origin(f"{theirs}{their_layer}.{kind}")
         for our_layer, their_layer in layers.items()
+        for kind in ("weight", "bias")
+    }
+
+
+def from_convolution(ours: str, theirs: str) -> Origins:
+    """A linear layer that the file has as a 1x1 convolution."""
+    return {f"{ours}.{k}": Origin(f"{theirs}.{k}", Tensor.squeeze) for k in ("weight", "bias")}
+
+
+def from_fused(ours: Sequence[str], theirs: str, run: int) -> Origins:
+    """Linear layers that the file has as one 1x1 convolution, taking turns every `run` rows."""
+
+    def share(turn: int, fused: Tensor) -> Tensor:
+        return fused.reshape(-1, len(ours), run, *fused.shape[1:])[:, turn].flatten(0, 1).squeeze()
+
+    return {
+        f"{layer}.{kind}": Origin(f"{theirs}.{kind}", partial(share, turn))
+        for turn, layer in enumerate(ours)
         for kind in ("weight", "bias")
     }
 
