@@ -99,6 +99,7 @@ def test_class_folders(classes, labels, tmp_path):
     [
         "path,label\nset/a b.png,7\nset/é.png,3\n",
         "set/a b.png,7\nset/é.png,3",
+        "set/a b.png,7.000e+00\nset/e\u0301.png,3E0",
         '\ufeffLabel;File\r\n7;"set\\a b.png"\r\n;\r\n3;set\\é.png\r\n',
         "My images\n\nid\tfile\tClass index\n1\tset/a b.png\t7.0\n2\tset/é.png\t 3\n",
         "path, label\na b.png, 7\né.png, 3\n",
@@ -119,6 +120,7 @@ def test_a_csv_as_people_save_it(text, tmp_path):
         ("path,label\na.png,1\na.png,", "Line 3 .* label is missing"),
         ("a.png,1,2", "label column"),
         ("a.png,1\na.png,cat", "label 'cat'"),
+        ("a.png,0.5", "label '0.5'"),
         ("a.png,-1", "label '-1'"),
         ("hello", "names no image"),
     ],

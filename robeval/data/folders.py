@@ -3,6 +3,7 @@
 import csv
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from robeval.data.image_files import SUFFIXES, image_files, is_hidden, read_imag
 from robeval.errors import InputError, explained
 
 IMAGENET_SIZE = 224
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d\d?)?")
 _LABEL_COLUMNS = ("label", "class_index", "class", "target", "wnid")
 
 
@@ -61,7 +63,9 @@ def _split(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _below(root: Path, name: str) -> Path:
-    return root / name.replace("\\", "/")
+    """Windows turns the slashes round, and macOS stores accents as separate characters."""
+    forms = [root / normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")]
+    return next((path for path in forms if path.exists()), forms[0])
 
 
 def _is_image(cell: str) -> bool:
@@ -88,11 +92,11 @@ def _from_files(
 ) -> Dataset:
     files, names = zip(*rows, strict=True)
     imagenet, numbered = all(map(_is_wnid, names)), None
-    numbers = [name for name in classes if re.fullmatch(r"-?\d+([.,]0*)?", name)]
+    numbers = {name: float(name.replace(",", ".")) for name in classes if _NUMBER.fullmatch(name)}
     if imagenet:
         indices, size = _imagenet_indices(), size or IMAGENET_SIZE
     elif numbers:
-        indices = {name: int(re.split("[.,]", name)[0]) for name in numbers}
+        indices = {name: int(number) for name, number in numbers.items() if number.is_integer()}
     else:
         indices, numbered = {name: index for index, name in enumerate(classes)}, len(classes)
     for name in names:
