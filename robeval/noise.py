@@ -16,7 +16,7 @@ from torch import Tensor
 
 # SplitMix64, from "Fast Splittable Pseudorandom Number Generators", as signed 64-bit integers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
 # With half a unit added, 23 bits are exact in float32 and never give 0 or 1.
 _BITS = 23
 
@@ -24,7 +24,8 @@ _BITS = 23
 def _mix(state: Tensor) -> Tensor:
     for shift, multiplier in _ROUNDS:
         state = (state >> shift).bitwise_and_(2 ** (64 - shift) - 1).bitwise_xor_(state)
-        state.mul_(multiplier)
+        if multiplier:
+            state.mul_(multiplier)
     return state
 
 
@@ -74,8 +75,8 @@ class Noise:
         """Standard normal numbers with the shape, type and device of `like`."""
         half = (math.prod(like.shape[1:]) + 1) // 2
         pairs = self.uniform(like.new_empty((len(like), 2, half), dtype=torch.float32))
-        radius, angle = pairs[:, 0].log().mul_(-2).sqrt_(), pairs[:, 1] * (2 * math.pi)
-        values = torch.cat([radius * angle.cos(), radius * angle.sin()], dim=1)
+        radius, angle = pairs[:, :1].log().mul_(-2).sqrt_(), pairs[:, 1:].mul_(2 * math.pi)
+        values = torch.cat([angle.cos(), angle.sin()], dim=1).mul_(radius).flatten(1)
         return values[:, : math.prod(like.shape[1:])].reshape(like.shape).to(like.dtype)
 
     @contextmanager

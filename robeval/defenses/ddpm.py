@@ -75,7 +75,7 @@ class GuidedDDPM(DDPM):
 
     def guide(self, v: Tensor, context: Tensor, level: int, noise: Noise) -> Tensor:
         scale = self.guidance * math.sqrt(1 / self.alpha_bar(level) - 1)
-        return scale * 2 * (self.noised(context, level, noise) - v) / v[0].numel()
+        return 2 * scale / v[0].numel() * (self.noised(context, level, noise) - v)
 
     def coarse(self, calls: int, same_noise: bool) -> Stage | None:
         """None: a coarse solve would lose the path from the input to every step."""

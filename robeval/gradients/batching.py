@@ -9,7 +9,7 @@ from robeval.gradients.traits import Traits
 from robeval.hardware import Plan
 
 # A larger batch is no faster once one step's activations reach this size.
-_SATURATING_BYTES = {"cpu": 2**29, "cuda": 2**35}
+_SATURATING_BYTES = {"cpu": 2**30, "cuda": 2**35}
 _MOST_ROWS = {"cpu": 256, "cuda": 2048}
 
 

@@ -102,7 +102,8 @@ class Denoiser(nn.Module):
                 f"The denoiser '{self.network.source}' turned shape {tuple(padded.shape)} into "
                 f"{tuple(output.shape)}. It must return its input's shape."
             )
-        return output[:, :, :height, :width]
+        # The noise has the default layout, and arithmetic across two layouts is slow.
+        return output[:, :, :height, :width].contiguous()
 
     def in_bfloat16(self) -> Self:
         lowered = copy.copy(self)

@@ -33,7 +33,7 @@ _MIN_TILES = 32
 # Transformed filters take eight times the memory, which the very widest layers cannot afford.
 _MAX_FILTERS = 512 * 1024
 # Tiles are transformed in pieces that stay in the processor's cache.
-_PIECE_BYTES = 2**23
+_PIECE_BYTES = 2**24
 
 
 def _convolve(images: Tensor, filters: Tensor) -> Tensor:
