@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from robeval.models.network import BorrowedNetwork, Network, frozen
+from robeval.models.network import BorrowedNetwork, Network, as_network, frozen
 from robeval.models.references import load_reference
 from robeval.noise import Noise
 from robeval.plugins import Registry
@@ -48,13 +48,12 @@ class Solve:
     """Stop after one step, for a caller that only wants to know how a stage behaves."""
 
 
-def _as_network(model: Any) -> Network:
-    if isinstance(model, str):
-        return BorrowedNetwork(load_reference("module", model, {}), model)
-    return model if isinstance(model, Network) else BorrowedNetwork(model)
+def _load_network(model: Any) -> Network:
+    loaded = load_reference("module", model, {}) if isinstance(model, str) else model
+    return as_network(loaded, model)
 
 
-UserNetwork = Annotated[Network, BeforeValidator(_as_network)]
+UserNetwork = Annotated[Network, BeforeValidator(_load_network)]
 """A field that takes a module or a `file.py:factory`, and whose calls are counted."""
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robeval.models.network import BorrowedNetwork, Network
+from robeval.models.network import Network, as_network
 from robeval.models.references import load_reference
 
 LOADERS = {
@@ -53,6 +53,4 @@ class Preprocessed(nn.Module):
 def load_classifier(model: str | nn.Module) -> Network:
     """A module from [0, 1] images to logits, given a reference such as `timm:resnet50.a1_in1k`."""
     loaded = load_reference("classifier", model, LOADERS) if isinstance(model, str) else model
-    if isinstance(loaded, Network):
-        return loaded
-    return BorrowedNetwork(loaded, model if isinstance(model, str) else None)
+    return as_network(loaded, model)

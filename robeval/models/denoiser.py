@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robeval.errors import InputError, unknown_name
-from robeval.models.network import BorrowedNetwork, Network
+from robeval.models.network import as_network
 from robeval.models.references import load_reference
 from robeval.models.schedule import Schedule
 
@@ -56,7 +56,7 @@ class Denoiser(nn.Module):
         super().__init__()
         if predicts not in get_args(Target):
             raise unknown_name("prediction type", predicts, get_args(Target))
-        self.network = network if isinstance(network, Network) else BorrowedNetwork(network)
+        self.network = as_network(network)
         self.predicts = predicts
         self.schedule = schedule or Schedule.linear()
         self.timestep = timestep
@@ -133,4 +133,4 @@ def load_denoiser(model: str | nn.Module) -> Denoiser:
     loaded = load_reference("denoiser", model, LOADERS) if isinstance(model, str) else model
     if isinstance(loaded, Denoiser):
         return loaded
-    return Denoiser(BorrowedNetwork(loaded, model if isinstance(model, str) else None))
+    return Denoiser(as_network(loaded, model))

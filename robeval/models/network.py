@@ -121,6 +121,13 @@ class BorrowedNetwork(Network):
         return super().identity() | {"code_sha256": self.code_digest}
 
 
+def as_network(module: nn.Module, reference: object = None) -> Network:
+    """A user's module is borrowed, under the name of the reference that gave it if there is one."""
+    if isinstance(module, Network):
+        return module
+    return BorrowedNetwork(module, reference if isinstance(reference, str) else None)
+
+
 @contextmanager
 def frozen(module: nn.Module, weights: bool = True) -> Iterator[None]:
     """A module in evaluation mode keeps its children's modes: test-time dropout is deliberate."""

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from robeval.models.network import BorrowedNetwork, Network
+from robeval.models.network import Network, as_network
 from robeval.models.references import load_reference
 
 LOADERS = {
@@ -18,6 +18,4 @@ def load_upscaler(model: str | nn.Module, scale: int) -> Network:
         if isinstance(model, str)
         else model
     )
-    if isinstance(loaded, Network):
-        return loaded
-    return BorrowedNetwork(loaded, model if isinstance(model, str) else None)
+    return as_network(loaded, model)
