@@ -1,14 +1,16 @@
 """Cost, counted where the networks are called."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import psutil
 import torch
 from torch import Tensor
+
+Number = TypeVar("Number", int, float)
 
 
 @dataclass
@@ -22,11 +24,30 @@ class Cost:
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(
-            dict(Counter(self.forward_calls) + Counter(other.forward_calls)),
-            dict(Counter(self.backward_calls) + Counter(other.backward_calls)),
+            _added(self.forward_calls, other.forward_calls),
+            _added(self.backward_calls, other.backward_calls),
             self.seconds + other.seconds,
             max(self.peak_memory_bytes, other.peak_memory_bytes),
         )
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Steps by stage, forwards and backwards: a cost that is known before it is paid."""
+
+    forward: dict[str, float] = field(default_factory=dict)
+    backward: dict[str, float] = field(default_factory=dict)
+
+    def __add__(self, other: "Workload") -> "Workload":
+        return Workload(_added(self.forward, other.forward), _added(self.backward, other.backward))
+
+    def __mul__(self, times: float) -> "Workload":
+        sides = self.forward, self.backward
+        return Workload(*({name: times * steps for name, steps in side.items()} for side in sides))
+
+
+def _added(first: dict[str, Number], second: dict[str, Number]) -> dict[str, Number]:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
 
 
 # Not a context variable: on CUDA, the backward pass runs in another thread.

@@ -1,5 +1,6 @@
 """The plan: how a run uses this machine. Under one plan, results repeat bit for bit."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,15 +29,41 @@ class Plan(Settings):
     """The budget for autograd graphs. Batch sizes follow from it."""
 
 
-def choose_plan(device: str | torch.device | None = None) -> Plan:
+def choose_plan(device: str | torch.device | None = None, sharers: int = 1) -> Plan:
+    """For one of `sharers` processes on this machine."""
     chosen = usable_device(device)
-    budget = int(_SHARE_OF_FREE_MEMORY * free_memory(chosen))
+    budget = int(_SHARE_OF_FREE_MEMORY * _own_memory(chosen, sharers))
     return Plan(
         device=str(chosen),
-        threads=torch.get_num_threads(),
+        threads=max(torch.get_num_threads() // sharers, 1),
         attack_precision="bfloat16" if _has_bfloat16(chosen) else "float32",
         memory_bytes=max(budget // _MEMORY_GRAIN, 1) * _MEMORY_GRAIN,
     )
+
+
+def _own_memory(device: torch.device, sharers: int) -> int:
+    devices = torch.cuda.device_count() if device.type == "cuda" else 1
+    return free_memory(device) // math.ceil(sharers / devices)
+
+
+def can_follow(plan: Plan, own: Plan, sharers: int) -> bool:
+    """Whether a process that would choose the plan `own` can keep to a stored one."""
+    device = torch.device(own.device)
+    return (
+        plan.device.partition(":")[0] == device.type
+        and plan.memory_bytes <= _own_memory(device, sharers)
+        and plan.threads <= own.threads
+        and plan.attack_precision in ("float32", own.attack_precision)
+    )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also behind an error that explains it."""
+    if error is None:
+        return False
+    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    direct = refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return direct or is_out_of_memory(error.__cause__)
 
 
 def usable_device(name: str | torch.device | None) -> torch.device:

@@ -55,8 +55,8 @@ class Noise:
 
     def draws(self, count: int) -> Self:
         """`count` independent rows for each row, ordered as by `repeat_interleave`."""
-        keys = torch.stack([self.child(f"draw {draw}").keys for draw in range(count)], dim=1)
-        return replace(self, keys=keys.flatten())
+        labels = torch.tensor([_hash(f"draw {draw}") for draw in range(count)])
+        return replace(self, keys=_mix(self.keys[:, None] + labels).flatten())
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return replace(self, keys=self.keys[rows])

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from robeval.errors import InputError, explained, unknown_name
+from robeval.errors import InputError, explained, look_up, unknown_name
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -57,6 +57,12 @@ def import_object(reference: str) -> Any:
     return getattr(module, name)
 
 
+def library_class(module: str, name: str) -> type:
+    with explained(f"Cannot import {module}", "Install it."):
+        members = vars(importlib.import_module(module)).items()
+    return look_up(f"class in {module}:", name, {k: v for k, v in members if isinstance(v, type)})
+
+
 def _import_file(path: Path, digest: str) -> ModuleType:
     name = f"_robeval_{hashlib.sha256(f'{path}{digest}'.encode()).hexdigest()[:16]}"
     if name not in sys.modules:
@@ -95,12 +101,15 @@ class Registry:
 
         return decorate
 
+    def names(self) -> list[str]:
+        return [*self.factories, *entry_points(group=self.entry_point_group).names]
+
     def find(self, name: str) -> Callable[..., Any]:
         if name in self.factories:
             return self.factories[name]
         installed = entry_points(group=self.entry_point_group)
         if name not in installed.names and ":" not in name:
-            raise unknown_name(self.kind, name, [*self.factories, *installed.names])
+            raise unknown_name(self.kind, name, self.names())
         factory: Callable[..., Any] = import_object(name if ":" in name else installed[name].value)
         return factory
 

@@ -21,6 +21,19 @@ def parse_number(text: str | float) -> float:
         raise InputError(f"'{text}' is not a number. Write it like 8/255 or 0.031.") from None
 
 
+def parse_length(text: str | float, eps: float) -> float:
+    """Read a number, or a share of the radius such as `eps/4`."""
+    numerator, slash, denominator = str(text).partition("/")
+    if numerator.strip() == "eps":
+        return eps * parse_number(f"1{slash}{denominator}")
+    return parse_number(text)
+
+
+def by_row(values: Tensor) -> Tensor:
+    """One value an image, shaped to broadcast against the batch."""
+    return values[:, None, None, None]
+
+
 def lengths(rows: Tensor, order: float = 2) -> Tensor:
     """Each image's norm, shaped to broadcast against the batch."""
     norms: Tensor = torch.linalg.vector_norm(rows, order, dim=(1, 2, 3), keepdim=True)
@@ -100,3 +113,6 @@ class L2(Threat):
     def random_offset(self, clean: Tensor, noise: Noise) -> Tensor:
         radius = noise.child("radius").uniform(clean[:, :1, :1, :1]) ** (1 / clean[0].numel())
         return self.eps * radius * unit_length(noise.normal(clean))
+
+
+THREATS: dict[str, type[Linf | L2]] = {"linf": Linf, "l2": L2}

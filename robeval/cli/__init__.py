@@ -6,7 +6,19 @@ from collections.abc import Sequence
 
 import typer
 
-from robeval.cli import listing, purify, run
+from robeval.cli import (
+    certify,
+    compare,
+    export,
+    inspect,
+    leaderboard,
+    listing,
+    purify,
+    report,
+    run,
+    sweep,
+    verify,
+)
 from robeval.errors import InputError
 
 app = typer.Typer(
@@ -16,8 +28,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command("run")(run.run)
-app.command("purify")(purify.purify)
+for command in (
+    run.run,
+    certify.certify,
+    sweep.sweep,
+    inspect.inspect,
+    purify.purify,
+    report.report,
+    verify.verify,
+    compare.compare,
+    export.export,
+    leaderboard.leaderboard,
+):
+    app.command()(command)
 app.command("list")(listing.list_catalogs)
 
 

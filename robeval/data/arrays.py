@@ -1,5 +1,6 @@
 """Images and labels held in arrays: a pair in memory, or an .npz file."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,17 @@ from torch import Tensor
 from robeval.data.checks import check_images
 from robeval.data.dataset import Dataset
 from robeval.errors import InputError, explained
+from robeval.limits import within_size
 
-_KEYS = (("images", "labels"), ("x", "y"), ("X", "y"), ("x_test", "y_test"), ("data", "labels"))
+_KEYS = (
+    *product(
+        ("images", "image", "x", "X", "data"), ("labels", "label", "y", "Y", "targets", "target")
+    ),
+    *product(
+        ("x_test", "X_test", "test_x", "test_images"), ("y_test", "Y_test", "test_y", "test_labels")
+    ),
+    ("arr_0", "arr_1"),
+)
 
 
 def from_npz(path: Path) -> Dataset:
@@ -19,6 +29,7 @@ def from_npz(path: Path) -> Dataset:
         explained(f"Cannot read '{path}'", "Save it with numpy.savez(images=..., labels=...)."),
         np.load(path) as arrays,
     ):
+        within_size(path, "arrays", sum(member.file_size for member in arrays.zip.infolist()))
         for images, labels in _KEYS:
             if images in arrays and labels in arrays:
                 return from_arrays(arrays[images], arrays[labels], str(path))

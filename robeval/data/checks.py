@@ -4,9 +4,18 @@ import torch
 from torch import Tensor
 
 from robeval.errors import InputError
+from robeval.limits import LARGEST_SIDE
 
 # Attacks that estimate gradients by finite differences query just outside the range.
 _SLACK = 0.1
+
+
+def check_side(side: int, subject: str) -> None:
+    if side > LARGEST_SIDE:
+        raise InputError(
+            f"{subject} {side} pixels across, past the limit of {LARGEST_SIDE}. "
+            "Resize first, or use --image-size."
+        )
 
 
 def check_images(images: Tensor, slack: bool = False) -> None:
@@ -15,6 +24,7 @@ def check_images(images: Tensor, slack: bool = False) -> None:
             f"The images have shape {tuple(images.shape)}. "
             "Give a batch of N x C x H x W with 1 or 3 channels."
         )
+    check_side(max(images.shape[2:]), "The images are")
     if not images.is_floating_point():
         raise InputError(f"The images are {images.dtype}. Divide them by 255.")
     low, high = torch.stack(images.detach().aminmax()).tolist()

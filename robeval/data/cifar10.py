@@ -1,7 +1,9 @@
 """CIFAR-10's test images: all of them by download, or the first 20 from foolbox."""
 
 import importlib.util
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,6 +11,25 @@ from robeval.data.arrays import from_arrays
 from robeval.data.dataset import Dataset
 from robeval.data.image_files import read_image
 from robeval.errors import explained
+
+_CLASSES = (
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
+)
+
+
+def class_name(source: str, index: int) -> str:
+    """Its name if the data are CIFAR-10, and else its number."""
+    named = re.search(r"cifar-?10(?!0)", source.lower()) and 0 <= index < len(_CLASSES)
+    return _CLASSES[index] if named else f"class {index}" if index >= 0 else "NaN"
 
 
 def sample() -> Dataset:
@@ -21,8 +42,13 @@ def sample() -> Dataset:
 
 
 def test_set() -> Dataset:
-    from torchvision.datasets import CIFAR10
+    return from_arrays(*test_arrays("cifar10", Path(torch.hub.get_dir(), "robeval")), "cifar10")
 
-    with explained("Cannot download CIFAR-10", "Give an .npz file, or use cifar10-sample."):
-        images = CIFAR10(Path(torch.hub.get_dir(), "robeval"), train=False, download=True)
-    return from_arrays(images.data, images.targets, "cifar10")
+
+def test_arrays(name: str, folder: Path) -> tuple[Any, Any]:
+    """Of `cifar10` or `cifar100`."""
+    from torchvision import datasets
+
+    with explained(f"Cannot download {name}", "Give an .npz file, or use cifar10-sample."):
+        images = getattr(datasets, name.upper())(folder, train=False, download=True)
+    return images.data, images.targets

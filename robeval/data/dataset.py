@@ -58,6 +58,20 @@ class Dataset:
             order = np.linspace(0, len(self), n, endpoint=False).astype(np.int64)
         return torch.from_numpy(order[:n].copy())
 
+    def check_labels(self, ids: Tensor, classes: int) -> None:
+        if classes < 2:
+            raise InputError("The classifier gives one logit. Make it give one for each class.")
+        if (label := int(self.labels[ids].max())) >= classes:
+            raise InputError(
+                f"The data have the label {label}, but the classifier knows classes 0 to "
+                f"{classes - 1}. Labels are indices from 0, or ImageNet's for its class ids."
+            )
+        if (named := self.numbered_classes) not in (None, classes):
+            raise InputError(
+                f"The data name {named} classes and the classifier has {classes}, so sorted names "
+                "cannot give the labels. Label the images with class indices."
+            )
+
     def digest(self, ids: Tensor) -> str:
         digest = hashlib.sha256(self.labels[ids].numpy().tobytes())
         for image_id in ids.tolist():

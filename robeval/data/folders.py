@@ -11,6 +11,7 @@ from torch import Tensor
 from robeval.data.dataset import Dataset
 from robeval.data.image_files import SUFFIXES, image_files, is_hidden, read_image
 from robeval.errors import InputError, explained
+from robeval.limits import within_size
 
 IMAGENET_SIZE = 224
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d\d?)?")
@@ -34,7 +35,7 @@ def from_folder(folder: Path, size: int | None, imagenet: bool = False) -> Datas
 def from_csv(path: Path, size: int | None) -> Dataset:
     """Paths start from the CSV's folder, or from a folder named like it."""
     with explained(f"Cannot read '{path}'", "Save it as a UTF-8 CSV of paths and labels."):
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = within_size(path, "table").read_text(encoding="utf-8-sig").splitlines()
         table = max(
             ([[cell.strip() for cell in row] for row in _split(lines, d)] for d in ",;\t"),
             key=lambda rows: sum(len(row) > 1 and any(map(_is_image, row)) for row in rows),

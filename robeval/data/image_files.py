@@ -7,9 +7,13 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from robeval.data.checks import check_side
 from robeval.errors import InputError, explained
+from robeval.limits import MOST_FILE_PIXELS, within_size
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
+# Pillow goes by a file's contents, and would hand PostScript to an interpreter.
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 # Pillow's 16-bit and float modes, which `convert` would clip rather than scale.
 _WHITE = {"I": 65535, "F": 1}
 
@@ -35,7 +39,13 @@ def read_image(path: Path, size: int | None = None, upright: bool = True) -> Ten
     With `size`, ImageNet's preparation: the shorter side to size * 256 / 224, then the centre.
     """
     with explained(f"Cannot read the image '{path}'", "Replace or remove it."):
-        with Image.open(path) as file:
+        with Image.open(within_size(path, "image"), formats=_FORMATS) as file:
+            if file.width * file.height > MOST_FILE_PIXELS:
+                raise InputError(
+                    f"'{path}' is past the limit of {MOST_FILE_PIXELS:,} pixels. Resize it."
+                )
+            if not size:
+                check_side(max(file.size), f"'{path}' is")
             picture = ImageOps.exif_transpose(file) if upright else file
             if white := _WHITE.get(picture.mode[0]):
                 values = np.asarray(picture) / white
@@ -53,6 +63,10 @@ def read_image(path: Path, size: int | None = None, upright: bool = True) -> Ten
 def write_image(image: Tensor, path: Path) -> None:
     if image.isnan().any():
         raise InputError(f"The image for '{path}' holds NaN. Check the defense's arithmetic.")
-    pixels = (image.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path)
+    as_picture(image).save(path)
+
+
+def as_picture(image: Tensor) -> Image.Image:
+    pixels = (image.nan_to_num().clamp(0, 1) * 255).round().byte().cpu()
+    return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())

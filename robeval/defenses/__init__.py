@@ -1,6 +1,7 @@
 """Stages, samplers and the defense that chains them. Importing this registers the stage types."""
 
 from robeval.defenses import (
+    art_preprocessor,
     classical,
     ddim,
     ddpm,
@@ -12,6 +13,7 @@ from robeval.defenses import (
 )
 
 __all__ = [
+    "art_preprocessor",
     "classical",
     "ddim",
     "ddpm",

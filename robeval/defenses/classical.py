@@ -106,7 +106,7 @@ class NonLocalMeans(LibraryStage):
 class JPEG(LibraryStage):
     """Pillow's codec, with its default 4:2:0 chroma subsampling."""
 
-    quality: int = Field(75, ge=1, le=100)
+    quality: int = Field(default=75, ge=1, le=100)
 
     def filter(self, image: Pixels) -> Pixels:
         pixels, file = np.rint(image.clip(0, 1) * 255).astype(np.uint8), io.BytesIO()
@@ -117,7 +117,7 @@ class JPEG(LibraryStage):
 
 @register_stage("bit-depth")
 class BitDepth(Stage):
-    bits: int = Field(4, ge=1, le=16)
+    bits: int = Field(default=4, ge=1, le=16)
 
     def transform(self, images: Tensor, noise: Noise) -> Tensor:
         top: int = 2**self.bits - 1

@@ -26,7 +26,7 @@ class DDIM(LinearDiffusion):
     """Levels t, t - interval, ..., and then 0."""
 
     interval: PositiveInt = 1
-    eta: float = Field(0.0, ge=0, le=1)
+    eta: float = Field(default=0.0, ge=0, le=1)
     """0 adds no noise after the jump; 1 is a strided DDPM."""
 
     def levels(self) -> Sequence[int]:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import torch.nn.functional as F
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 from torch import Tensor
 
 from robeval.defenses.sampler import Sampler
 from robeval.defenses.stage import State
 from robeval.errors import InputError
+from robeval.limits import LARGEST_SIDE
 from robeval.models.denoiser import Denoiser, load_denoiser
 from robeval.noise import Noise
 
@@ -25,7 +26,7 @@ class DenoiserSampler(Sampler):
     """A sampler whose state and context are in [-1, 1] units, with a denoiser as `model`."""
 
     model: Annotated[Denoiser, BeforeValidator(load_denoiser)]
-    size: PositiveInt | None = None
+    size: Annotated[int, Field(gt=0, le=LARGEST_SIDE)] | None = None
     """Purify at this many pixels square, resizing bilinearly there and back."""
 
     role = "diffusion"

@@ -21,7 +21,7 @@ class LatentSuperResolution(Sampler, Upscaling):
 
     model: Annotated[LatentUpscaler, BeforeValidator(load_latent_upscaler)]
     steps: PositiveInt = 5
-    eta: float = Field(0.0, ge=0, le=1)
+    eta: float = Field(default=0.0, ge=0, le=1)
 
     # The decoder rounds latents to its codebook, and passes gradients straight through.
     exact_label = "exact, with bpda through the quantiser"

@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 from robeval.cost import unmetered
 from robeval.defenses.recompute import recomputed
 from robeval.defenses.stage import Solve, Stage, State, Step, StepLoss
 from robeval.errors import InputError
+from robeval.limits import MOST_REPEATS
 from robeval.noise import Noise
 
 
 class Sampler(Stage):
     """A stage made of steps. Subclasses write `levels` and `step`."""
 
-    repeats: PositiveInt = 1
+    repeats: int = Field(default=1, gt=0, le=MOST_REPEATS)
     """Purify this many times in a row, each time with new noise."""
 
     _replays: bool | None = None
@@ -43,6 +44,10 @@ class Sampler(Stage):
     @property
     def forward_steps(self) -> int:
         return self.repeats * len(self.levels())
+
+    def gradient_steps(self, kept_share: float) -> tuple[int, int]:
+        kept = self.repeats * int(kept_share * len(self.levels()))
+        return 2 * self.forward_steps - kept, self.forward_steps
 
     def run(self, images: Tensor, noise: Noise, solve: Solve) -> Tensor:
         for repeat in range(1 if solve.probing else self.repeats):

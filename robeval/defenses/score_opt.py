@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from robeval.defenses.diffusion import DenoiserSampler
 from robeval.defenses.stage import State, register_stage
 from robeval.errors import InputError
+from robeval.limits import MOST_REPEATS
 from robeval.noise import Noise
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
@@ -23,7 +24,7 @@ class InnerOptimisation(DenoiserSampler):
 
     sigma: PositiveFloat = 0.25
     """The noise's standard deviation in [-1, 1] units, added without scaling the image."""
-    iterations: PositiveInt = 5
+    iterations: int = Field(default=5, gt=0, le=MOST_REPEATS)
     learning_rate: PositiveFloat = 0.1
     optimizer: Literal["adam", "sgd"] = "adam"
     """Adam minimises the mean square, as ScoreOpt does; sgd the sum, as PuriFlow prints it."""

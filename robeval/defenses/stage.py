@@ -101,6 +101,10 @@ class Stage(Settings):
     def backward_steps(self) -> int:
         return self.forward_steps
 
+    def gradient_steps(self, kept_share: float) -> tuple[int, int]:
+        """The steps forwards, recomputed ones included, and backwards that a gradient takes."""
+        return self.forward_steps, self.forward_steps
+
     def coarse(self, calls: int, same_noise: bool) -> "Stage | None":
         """A cheap form of this stage with about `calls` network calls, if it has one."""
         return None
@@ -114,6 +118,11 @@ class Stage(Settings):
 
     def networks(self) -> list[nn.Module]:
         return [value for value in self.values().values() if isinstance(value, nn.Module)]
+
+    def runs_users_code(self) -> bool:
+        modules = nn.ModuleList(self.networks()).modules()
+        borrowed = any(isinstance(module, BorrowedNetwork) for module in modules)
+        return borrowed or not type(self).__module__.startswith("robeval.")
 
     def identity(self) -> dict[str, Any]:
         plain = {key: BorrowedNetwork(m).identity() for key, m in self._plain_modules().items()}

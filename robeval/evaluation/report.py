@@ -1,13 +1,14 @@
 """The Report: data only. It is stored as report.json, and everything shown is read from it."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from robeval.attacks.attack import Knowledge
 from robeval.cost import Cost
 from robeval.evaluation.statistics import Accuracy
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Diagnostic(BaseModel):
@@ -17,12 +18,22 @@ class Diagnostic(BaseModel):
     detail: str
 
 
+class Controlled(BaseModel):
+    """A share of images or draws, and what it is under an attack that does nothing."""
+
+    rule: str
+    share: float
+    control: float
+
+
 class AttackResult(BaseModel):
     name: str
     robust: Accuracy
     """Of this attack's images or the clean ones, whichever selection found stronger."""
+    knowledge: Knowledge
     gradients: dict[str, str]
     iterations: int
+    """For the mean image."""
     seconds: float
     """Of the attack on all images, without the verdict."""
     seconds_per_iteration: float
@@ -31,6 +42,11 @@ class AttackResult(BaseModel):
     stalled: int
     """Images on which every gradient was zero."""
     outside_threat_model: int
+    log: dict[str, list[float]]
+    """The mean of each term of the loss, and of the margin, as the attack went on."""
+    own_verdict: Controlled | None
+    """Robust accuracy by the published protocol's own rule."""
+    on_target: Controlled | None
 
 
 class ImageResult(BaseModel):
@@ -44,16 +60,32 @@ class ImageResult(BaseModel):
     """The attack whose image was chosen; None for the clean image."""
 
 
-class Report(BaseModel):
+class Record(BaseModel):
+    """What every kind of report says of its run."""
+
     format: int = FORMAT
+    finished: bool
+    """If not, the figures are of the images that are done."""
+    spec: dict[str, Any]
+    plan: dict[str, Any]
+    later_plans: list[dict[str, Any]]
+    """Other plans that did some of the work: after running out of memory, or on another machine."""
+    command: str | None
+    papers: list[str]
+
+
+class Report(Record):
+    kind: Literal["run"] = "run"
     clean: Accuracy
     robust: Accuracy
     """An upper bound on the true robust accuracy: a stronger attack may exist."""
     clean_large: Accuracy | None = None
     """Clean accuracy on `clean_n` images, one draw each."""
+    extra: dict[str, Accuracy]
+    """Robust accuracy under the extra verdicts that were asked for."""
+    random: bool
     attacks: list[AttackResult]
     diagnostics: list[Diagnostic]
     verdict_cost: Cost
-    spec: dict[str, Any]
-    plan: dict[str, Any]
+    diagnostics_cost: Cost
     images: list[ImageResult]

@@ -1,7 +1,11 @@
 """Accuracy of a random classifier, with intervals in which the image is the sample."""
 
+from statistics import multimode
+
+import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
-from scipy.special import betaincinv
+from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 CONFIDENCE = 0.95
@@ -34,14 +38,33 @@ class Accuracy(BaseModel):
         return cls(
             accuracy=successes / n,
             interval=clopper_pearson(successes, n),
-            majority=sum(map(_vote_share, predictions, labels)) / n,
+            majority=sum(map(_vote_share, predictions.tolist(), labels.tolist())) / n,
             any_of_n=int(correct.all(1).sum()) / n,
             n=n,
             draws=draws,
         )
 
 
-def _vote_share(predictions: Tensor, label: Tensor) -> float:
-    classes, votes = predictions.unique(return_counts=True)
-    winners = classes[votes == votes.max()]
+def _vote_share(predictions: list[int], label: int) -> float:
+    winners = multimode(predictions)
     return (label in winners) / len(winners)
+
+
+def paired_interval(differences: ArrayLike) -> tuple[float, float]:
+    """For the mean of per-image differences in accuracy.
+
+    One made-up gain and one loss keep it honest when few images differ, as in Bonett and Price's
+    adjusted Wald interval.
+    """
+    padded = np.append(differences, [-1, 1])
+    reach = ndtri((1 + CONFIDENCE) / 2) * padded.std(ddof=1) / len(padded) ** 0.5
+    return max(float(padded.mean() - reach), -1), min(float(padded.mean() + reach), 1)
+
+
+def chance_of_fall(before: ArrayLike, after: ArrayLike, draws: int) -> float:
+    """The exact one-sided p-value of a fall in per-image accuracies, by flipping their signs."""
+    falls = np.rint(draws * np.subtract(before, after)).astype(int)
+    chances = np.ones(1)
+    for size in np.abs(falls[falls != 0]):
+        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
+    return min(float(chances[falls[falls > 0].sum() :].sum()), 1)

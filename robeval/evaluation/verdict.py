@@ -1,6 +1,6 @@
 """Attacks propose, the harness judges: choose on selection draws, score on verdict draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from robeval.attacks.losses import margin
-from robeval.gradients.pipeline import OnRows, Pipeline
+from robeval.gradients.pipeline import EachBatch, Pipeline
 from robeval.noise import Noise
-from robeval.threat import Threat
+from robeval.threat import Threat, lengths
 
 NO_CLASS = -1
 _ROUNDING = 1e-6
@@ -26,6 +26,14 @@ class Scores(NamedTuple):
     predictions: Tensor
     """The class of each verdict draw: images x draws."""
 
+    @classmethod
+    def of(cls, selection: Tensor, verdict: Tensor, labels: Tensor) -> "Scores":
+        """From the logits of both kinds of draw."""
+        labels = labels[:, None].expand(selection.shape[:2])
+        errors = (predicted(selection) != labels).sum(1)
+        margins = margin(selection, labels).nan_to_num().mean(1)
+        return cls(errors.cpu(), margins.cpu(), predicted(verdict).cpu())
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -34,31 +42,33 @@ class Judge:
     pipeline: Pipeline
     labels: Tensor
     noise: Noise
-    on_rows: OnRows
+    batches: Callable[[str], EachBatch | None] = lambda purpose: None
 
     @torch.no_grad()
     def score(self, images: Tensor, selection_draws: int, verdict_draws: int) -> Scores:
-        shared = self._shared(images)
-        logits = self._logits(shared, "selection", selection_draws)
-        labels = self.labels[:, None].expand(-1, selection_draws)
-        errors = (_classes(logits) != labels).sum(1)
-        margins = margin(logits, labels).nan_to_num().mean(1)
-        predictions = _classes(self._logits(shared, "verdict", verdict_draws))
-        return Scores(errors.cpu(), margins.cpu(), predictions.cpu())
+        shared = self.pipeline.shared_outputs(images, self.noise)
+        selection = self._logits(shared, "selection", selection_draws)
+        return Scores.of(selection, self._logits(shared, "verdict", verdict_draws), self.labels)
 
     @torch.no_grad()
-    def predict_once(self, images: Tensor) -> Tensor:
-        return _classes(self._logits(self._shared(images), "verdict", 1)).cpu()
+    def verdict_logits(self, images: Tensor, draws: int) -> Tensor:
+        return self._logits(self.pipeline.shared_outputs(images, self.noise), "verdict", draws)
 
-    def _shared(self, images: Tensor) -> Tensor:
-        return self.pipeline.shared_outputs(images, self.noise, self.on_rows)
+    @property
+    def verdict_noise(self) -> Noise:
+        return self.noise.child("verdict")
 
     def _logits(self, shared: Tensor, purpose: str, draws: int) -> Tensor:
-        return self.pipeline.draw_outputs(shared, self.noise.child(purpose), draws, self.on_rows)
+        noise = self.noise.child(purpose)
+        return self.pipeline.draw_outputs(shared, noise, draws, self.batches(purpose))
 
 
-def _classes(logits: Tensor) -> Tensor:
+def predicted(logits: Tensor) -> Tensor:
     return logits.argmax(-1).masked_fill(logits.isnan().any(-1), NO_CLASS)
+
+
+def correct_shares(predictions: Tensor, labels: Tensor) -> Tensor:
+    return (predictions == labels[:, None]).double().mean(1)
 
 
 def admit(candidates: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, Tensor]:
@@ -66,6 +76,15 @@ def admit(candidates: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, Te
     admitted = threat.project(candidates.where(candidates.isfinite(), clean), clean)
     inside = ((admitted - candidates).abs() <= _ROUNDING).flatten(1).all(1)
     return admitted, ~inside
+
+
+def rounded_to_8_bits(images: Tensor, clean: Tensor, threat: Threat) -> Tensor:
+    """To the nearest level, or towards the clean image where that would leave the threat model."""
+    origin = (255 * clean).round()
+    offset = 255 * images - origin
+    nearest, inward = (origin + offset.round()) / 255, (origin + offset.trunc()) / 255
+    distance = (nearest - clean).abs() if threat.norm == "linf" else lengths(nearest - clean)
+    return nearest.where(distance <= threat.eps + _ROUNDING, inward)
 
 
 def strongest(candidates: Sequence[Scores]) -> Tensor:
@@ -80,3 +99,9 @@ def strongest(candidates: Sequence[Scores]) -> Tensor:
 
 def pick(candidates: Sequence[Tensor], choice: Tensor) -> Tensor:
     return torch.stack(list(candidates))[choice, torch.arange(len(choice))]
+
+
+def combined(candidates: Sequence[Scores]) -> Scores:
+    """The scores of each image's strongest candidate."""
+    choice = strongest(candidates)
+    return Scores(*(pick(field, choice) for field in zip(*candidates, strict=True)))

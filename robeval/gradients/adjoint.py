@@ -56,6 +56,9 @@ class AdjointSDE(VPSDE):
     def backward_steps(self) -> int:
         return 1
 
+    def gradient_steps(self, kept_share: float) -> tuple[int, int]:
+        return 2 * self.forward_steps, self.forward_steps
+
     def advance(self, state: State, context: Tensor, noise: Noise, solve: Solve) -> State:
         if solve.probing or not self.first_level:
             return super().advance(state, context, noise, solve)

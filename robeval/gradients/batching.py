@@ -11,6 +11,9 @@ from robeval.hardware import Plan
 # A larger batch is no faster once one step's activations reach this size.
 _SATURATING_BYTES = {"cpu": 2**30, "cuda": 2**35}
 _MOST_ROWS = {"cpu": 256, "cuda": 2048}
+# Work units are small, so that they spread over workers, yet fill a batch with two draws.
+_UNIT_BYTES = {"cpu": 2**26, "cuda": 2**31}
+_LARGEST_UNIT = 256
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Batching:
     """A row's graph when every step is recomputed."""
     most_bytes: int
     """A row's graph when none is."""
+    step_bytes: int
+    """That of the largest step."""
+    unit_size: int
 
     @classmethod
     def fitting(
@@ -30,15 +36,27 @@ class Batching:
         largest = max((trait.step_bytes for trait in traits.values()), default=1)
         rows = min(min(_SATURATING_BYTES[kind], plan.memory_bytes) // largest, _MOST_ROWS[kind])
         steps = [(traits[name], stage.backward_steps) for name, stage in stages.items()]
-        least = 1 + sum(trait.step_bytes + count * trait.state_bytes for trait, count in steps)
+        least = 1 + sum(trait.step_bytes + count * trait.example.nbytes for trait, count in steps)
         most = least + sum(count * trait.step_bytes for trait, count in steps if count > 1)
-        return cls(plan.memory_bytes, _power_of_two(min(rows, limit or rows)), least, most)
+        rows = _power_of_two(min(rows, limit or rows))
+        filling = _power_of_two(_SATURATING_BYTES[kind] // largest // 2)
+        unit = max(_power_of_two(_UNIT_BYTES[kind] // largest), min(filling, 8))
+        return cls(plan.memory_bytes, rows, least, most, largest, min(unit, _LARGEST_UNIT))
 
     @property
     def gradient_rows(self) -> int:
         """Recomputing costs half as much again; that is worth up to a fourfold smaller batch."""
         keeping_all = max(self.budget // self.most_bytes, self.forward_rows // 4)
         return _power_of_two(min(self.forward_rows, keeping_all, self.budget // self.least_bytes))
+
+    def bytes_in_use(self, rows: int | None = None, gradient: bool = True) -> int:
+        forward = min(rows or self.forward_rows, self.forward_rows) * self.step_bytes
+        rows = min(rows or self.gradient_rows, self.gradient_rows)
+        graph = self.least_bytes + self.kept_share(rows) * (self.most_bytes - self.least_bytes)
+        return max(forward, int(rows * graph)) if gradient else forward
+
+    def is_smallest(self) -> bool:
+        return self.forward_rows == 1 and not self.kept_share(1)
 
     def kept_share(self, rows: int) -> float:
         spare = self.budget / rows - self.least_bytes

@@ -32,37 +32,36 @@ class GradientChoice(Settings):
                 raise unknown_name("gradient mode", str(mode), get_args(Mode))
         return gradient
 
+    def modes(self) -> dict[str, Mode]:
+        return self.gradient if isinstance(self.gradient, dict) else {"default": self.gradient}
+
     def apply(
-        self, stages: Mapping[str, Stage], masked: Container[str]
+        self, stages: Mapping[str, Stage], masked: Container[str], same_noise: bool = False
     ) -> tuple[dict[str, Stage], dict[str, str]]:
         """The stages as the attacker runs them, and a label for each one's gradient.
 
         A mode meant for all stages gives way where it cannot work, above all on the `masked`
         stages, which pass no gradient. A mode that names its stage never does.
         """
-        named = self.gradient if isinstance(self.gradient, dict) else {"default": self.gradient}
+        named = self.modes()
         for name in named.keys() - {"default", *stages}:
             raise unknown_name("stage", name, [*stages, "default"])
         view, labels = {}, {}
         for name, stage in stages.items():
             if name in named:
-                if not (result := self._in_mode(stage, named[name])):
+                if not (result := self._in_mode(stage, named[name], same_noise)):
                     raise InputError(f"The stage '{name}' has no {named[name]} form. Use exact.")
             else:
-                mode = named.get("default", "exact")
-                result = self._nearest_mode(stage, mode, name in masked)
+                order = _fallbacks(stage, named.get("default", "exact"), name in masked)
+                result = next(filter(None, (self._in_mode(stage, m, same_noise) for m in order)))
             attacked, labels[name] = result
             if attacked:
                 view[name] = attacked
         return view, labels
 
-    def _nearest_mode(self, stage: Stage, mode: Mode, masked: bool) -> tuple[Stage | None, str]:
-        order: list[Mode] = [mode, "exact"]
-        if masked and mode not in ("bpda", "blind"):
-            order = ["surrogate", "bpda"] if stage.surrogate() else ["bpda"]
-        return next(filter(None, (self._in_mode(stage, choice) for choice in order)))
-
-    def _in_mode(self, stage: Stage, mode: Mode) -> tuple[Stage | None, str] | None:
+    def _in_mode(
+        self, stage: Stage, mode: Mode, same_noise: bool
+    ) -> tuple[Stage | None, str] | None:
         match mode:
             case "exact":
                 return stage, stage.exact_label
@@ -74,12 +73,18 @@ class GradientChoice(Settings):
                 adjoint = ADJOINTS.get(type(stage))
                 return (adjoint(**stage.values()), "adjoint (approximate)") if adjoint else None
             case "surrogate":
-                return self._surrogate(stage)
+                return self._surrogate(stage, same_noise or self.true_output)
 
-    def _surrogate(self, stage: Stage) -> tuple[Stage, str] | None:
+    def _surrogate(self, stage: Stage, same_noise: bool) -> tuple[Stage, str] | None:
         if substitute := stage.surrogate():
             return PulledBack(real=stage, substitute=substitute), "surrogate"
-        if not (coarse := stage.coarse(self.coarse_calls, same_noise=self.true_output)):
+        if not (coarse := stage.coarse(self.coarse_calls, same_noise)):
             return None
         label = f"surrogate ({coarse.forward_steps} calls)"
         return (PulledBack(real=stage, substitute=coarse) if self.true_output else coarse), label
+
+
+def _fallbacks(stage: Stage, mode: Mode, masked: bool) -> list[Mode]:
+    if masked and mode not in ("bpda", "blind"):
+        return ["surrogate", "bpda"] if stage.surrogate() else ["bpda"]
+    return [mode, "exact"]

@@ -45,7 +45,6 @@ class Attackable(nn.Module):
         self.gradient_modes = self.choice.apply(self.defense.stages, set())[1]
         """How each stage is differentiated. The first gradient may find a mode that cannot work."""
         self._systems: dict[Any, System] = {}
-        self._views: dict[System, Pipeline] = {}
 
     def draws(self, images: Tensor, count: int) -> Tensor:
         """images x draws x ...; a single draw where all would be the same."""
@@ -63,10 +62,9 @@ class Attackable(nn.Module):
         system = self._systems[kind]
         if not wants_gradient(images):
             return system.real
-        if system not in self._views:
-            self._views[system] = system.view(self.choice)
-        self.gradient_modes = self._views[system].gradient_modes
-        return self._views[system]
+        view = system.view(self.choice)
+        self.gradient_modes = view.gradient_modes
+        return view
 
 
 def wants_gradient(images: Tensor) -> bool:
@@ -82,6 +80,8 @@ class DefendedModel(Attackable):
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self.draws(images, self.eot)
-        if self.eot == 1:
-            return logits[:, 0]
-        return logits.log_softmax(2).logsumexp(1) - math.log(logits.shape[1])
+        return logits[:, 0] if self.eot == 1 else log_mean_softmax(logits)
+
+
+def log_mean_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(2).logsumexp(1) - math.log(logits.shape[1])

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from robeval.cost import Workload
 from robeval.defenses.defense import CLASSIFIER, run_stages
 from robeval.defenses.stage import Solve, Stage, StepLoss
 from robeval.gradients.batching import Batching, even_slices
@@ -17,8 +20,8 @@ from robeval.threat import unit_length
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From logits and labels to one value a row, which the attacker maximises."""
-OnRows = Callable[[Mapping[str, Stage], int], None] | None
-"""Told of each batch: the stages that ran, and on how many rows."""
+EachBatch = Callable[[slice, Callable[[], Tensor]], Tensor]
+"""Given a batch's rows and the way to compute them, it gives their outputs."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,17 @@ class Objective:
     normalise_draws: bool = False
     """Scale each draw's gradient to unit length, at the input of the first random stage."""
     step_loss: StepLoss | None = None
+    mean_logits: bool = False
+    """Take the loss of the draws' mean logits, not the mean of their losses."""
+
+
+class Slope(NamedTuple):
+    """Means over the draws, but for `logits`, which are images x draws x classes."""
+
+    gradient: Tensor
+    loss: Tensor
+    step_loss: Tensor
+    logits: Tensor
 
 
 @dataclass
@@ -40,6 +54,10 @@ class Pipeline:
     precision: Precision
     gradient_modes: dict[str, str] = field(default_factory=dict)
     row_limit: int = 0
+    faithful: bool = True
+    """Its outputs are the real defense's, whatever its gradient is."""
+    keyed_by_row: bool = False
+    """Make even the noise of users' modules independent of the batch."""
 
     def __post_init__(self) -> None:
         with arithmetic(self.precision):
@@ -50,73 +68,118 @@ class Pipeline:
         self.shared: dict[str, Stage] = {}
         self.per_draw: dict[str, Stage] = {}
         for name, stage in self.stages.items():
-            run = RowByRow(real=stage) if self.traits[name].shares_noise else stage
-            drawn = self.per_draw or self.traits[name].random or name == CLASSIFIER
-            (self.per_draw if drawn else self.shared)[name] = run
+            trait = self.traits[name]
+            alone = trait.shares_noise or (self.keyed_by_row and trait.unkeyed)
+            drawn = self.per_draw or trait.random or name == CLASSIFIER
+            (self.per_draw if drawn else self.shared)[name] = (
+                RowByRow(real=stage) if alone else stage
+            )
+
+    def workload(self, draws: int, gradient: bool = False, recomputing: bool = True) -> Workload:
+        """The steps that one image takes through each stage."""
+        batching, total = self.batching, Workload()
+        kept_share = batching.kept_share(batching.gradient_rows) if recomputing else 1
+        for name, stage in self.stages.items():
+            forward, backward = (
+                stage.gradient_steps(kept_share) if gradient else (stage.forward_steps, 0)
+            )
+            own = Workload({name: forward}, {name: backward})
+            total += own * (draws if name in self.per_draw else 1)
+        return total
 
     def outputs(self, images: Tensor, noise: Noise, draws: int = 1) -> Tensor:
         """The last stage's output for each draw: images x draws x ..."""
         return self.draw_outputs(self.shared_outputs(images, noise), noise, draws)
 
-    def shared_outputs(self, images: Tensor, noise: Noise, on_rows: OnRows = None) -> Tensor:
-        return self._in_batches(self.shared, images, noise, 1, on_rows)
+    def shared_outputs(self, images: Tensor, noise: Noise) -> Tensor:
+        return self._in_batches(self.shared, images, noise, 1, None) if self.shared else images
 
     def draw_outputs(
-        self, shared: Tensor, noise: Noise, draws: int, on_rows: OnRows = None
+        self, shared: Tensor, noise: Noise, draws: int, each: EachBatch | None = None
     ) -> Tensor:
-        outputs = self._in_batches(self.per_draw, shared, noise, draws, on_rows)
+        outputs = self._in_batches(self.per_draw, shared, noise, draws, each)
         return torch.unflatten(outputs, 0, (len(shared), draws))
 
     def _in_batches(
-        self, stages: Mapping[str, Stage], images: Tensor, noise: Noise, draws: int, on_rows: OnRows
+        self,
+        stages: Mapping[str, Stage],
+        images: Tensor,
+        noise: Noise,
+        draws: int,
+        each: EachBatch | None,
     ) -> Tensor:
         owners = torch.arange(len(images), device=images.device).repeat_interleave(draws)
-        solve, noise, outputs = Solve(self.batching.kept_share(len(owners))), noise.draws(draws), []
-        with arithmetic(self.precision):
-            for part in even_slices(len(owners), self.batching.forward_rows):
-                outputs.append(run_stages(stages, images[owners[part]], noise[part], solve))
-                if on_rows:
-                    on_rows(stages, len(outputs[-1]))
-        return torch.cat(outputs)
+        solve, noise = Solve(self.batching.kept_share(len(owners))), noise.draws(draws)
 
-    def gradient(
-        self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective
-    ) -> Tensor:
-        """The mean over draws of the objective's gradient. Non-finite entries count as 0."""
+        def run(part: slice) -> Tensor:
+            return run_stages(stages, images[owners[part]], noise[part], solve)
+
+        parts = even_slices(len(owners), self.batching.forward_rows)
+        with arithmetic(self.precision):
+            return torch.cat([each(p, partial(run, p)) if each else run(p) for p in parts])
+
+    def slope(self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective) -> Slope:
+        """The objective and its gradient, in which non-finite entries count as 0."""
+        draws = objective.draws if self.random else 1
         if set(self.masked.values()) - {ZERO, NOT_FINITE}:
-            return torch.zeros_like(images)
-        parts = even_slices(len(images), self.batching.gradient_rows)
+            with torch.no_grad():
+                logits = self.outputs(images, noise, draws)
+            loss = objective.loss(logits.mean(1), labels)
+            return Slope(torch.zeros_like(images), loss, torch.zeros_like(loss), logits)
         with arithmetic(self.precision), torch.enable_grad():
-            return torch.cat(
-                [self._shared_gradient(images[p], labels[p], noise[p], objective) for p in parts]
+            return _joined(
+                [
+                    self._shared_slope(images[p], labels[p], noise[p], objective, draws)
+                    for p in even_slices(len(images), self.batching.gradient_rows)
+                ]
             )
 
-    def _shared_gradient(
-        self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective
-    ) -> Tensor:
-        draws = objective.draws if self.random else 1
+    def _shared_slope(
+        self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective, draws: int
+    ) -> Slope:
         owners = torch.arange(len(images), device=images.device).repeat_interleave(draws)
         leaf, draw_noise = images.detach().requires_grad_(), noise.draws(draws)
         solve = Solve(self.batching.kept_share(len(images)), objective.step_loss)
-        shared = run_stages(self.shared, leaf.clone(), noise, solve)
-        per_draw = torch.cat(
+        shared = run_stages(self.shared, leaf.clone(), noise, solve) if self.shared else leaf
+        # A loss of mean logits needs all of an image's draws before any is differentiated.
+        group = draws if objective.mean_logits else 1
+        groups = even_slices(len(owners) // group, max(self.batching.gradient_rows // group, 1))
+        parts = [slice(part.start * group, part.stop * group) for part in groups]
+        rows = _joined(
             [
-                self._draw_gradient(
-                    shared.detach()[owners[p]], labels[owners[p]], draw_noise[p], objective
+                self._draw_slope(
+                    shared.detach()[owners[p]], labels[owners[p]], draw_noise[p], objective, group
                 )
-                for p in even_slices(len(owners), self.batching.gradient_rows)
+                for p in parts
             ]
         )
-        mean = per_draw.unflatten(0, (len(images), draws)).mean(1)
-        return _finite_gradient([shared * mean, *solve.step_losses], leaf)
+        *terms, logits = (part.unflatten(0, (len(images), draws)) for part in rows)
+        gradient, loss, step_loss = (term.mean(1) for term in terms)
+        if self.shared:
+            gradient = _finite_gradient([shared * gradient, *solve.step_losses], leaf)
+        return Slope(gradient, loss, sum(solve.step_losses, step_loss).detach(), logits)
 
-    def _draw_gradient(
-        self, copies: Tensor, labels: Tensor, noise: Noise, objective: Objective
-    ) -> Tensor:
+    def _draw_slope(
+        self, copies: Tensor, labels: Tensor, noise: Noise, objective: Objective, group: int
+    ) -> Slope:
         solve = Solve(self.batching.kept_share(len(copies)), objective.step_loss)
-        logits = run_stages(self.per_draw, copies.requires_grad_().clone(), noise, solve)
-        gradient = _finite_gradient([objective.loss(logits, labels), *solve.step_losses], copies)
-        return unit_length(gradient) if objective.normalise_draws else gradient
+        copies.requires_grad_()
+        outputs, step_losses = [], []
+        for part in even_slices(len(copies), self.batching.gradient_rows):
+            outputs.append(run_stages(self.per_draw, copies[part].clone(), noise[part], solve))
+            step_losses.append(sum(solve.step_losses, copies.new_zeros(len(outputs[-1]))))
+            solve.step_losses.clear()
+        logits, step_loss = torch.cat(outputs), torch.cat(step_losses)
+        means = torch.unflatten(logits, 0, (-1, group)).mean(1)
+        loss = objective.loss(means, labels[::group]).repeat_interleave(group)
+        gradient = _finite_gradient([loss, step_loss], copies)
+        if objective.normalise_draws:
+            gradient = unit_length(gradient)
+        return Slope(gradient, loss.detach(), step_loss.detach(), logits.detach())
+
+
+def _joined(slopes: list[Slope]) -> Slope:
+    return slopes[0] if len(slopes) == 1 else Slope(*map(torch.cat, zip(*slopes, strict=True)))
 
 
 def _finite_gradient(terms: list[Tensor], leaf: Tensor) -> Tensor:

@@ -15,10 +15,13 @@ from robeval.models.network import BorrowedNetwork
 from robeval.noise import Noise
 
 MISSING, ZERO, NOT_FINITE = "is missing", "is zero", "is not finite"
+MISLEADING = "disagrees with finite differences"
 # What torch says of code that detaches, goes through NumPy, or has no derivative.
 _MISSING_ERRORS = ("not have a grad_fn", "numpy()", "used in the graph", "derivative for")
 # A stage that shows no graph still needs working memory.
 _LEAST_GRAPH_IN_IMAGES = 32
+# Small enough for a ReLU network to be nearly linear, and large enough to cross rounding steps.
+_NUDGE, _LEAST_EXPLAINED = 5e-4, 0.7
 _COPIES_BYTES, _MOST_COPIES = 2**26, 64
 
 
@@ -26,13 +29,18 @@ _COPIES_BYTES, _MOST_COPIES = 2**26, 64
 class Traits:
     random: bool
     replayable: bool
+    unkeyed: bool
+    """It draws from generators, so an image's noise depends on its batch."""
     shares_noise: bool
     """It draws once for a whole batch, as torchvision's random transforms do."""
     gradient_fault: str | None
     """`MISSING`, `ZERO`, `NOT_FINITE`, or the error that it raised."""
+    misleading: bool
+    """It has a gradient, which misses much of what the stage does."""
     step_bytes: int
     """The autograd graph of one step, for one image."""
-    state_bytes: int
+    example: Tensor
+    """The probe image as it reached the stage."""
 
 
 def probe(stages: Mapping[str, Stage], image: Tensor) -> tuple[dict[str, Traits], Tensor]:
@@ -66,10 +74,12 @@ def _probe_stage(name: str, stage: Stage, image: Tensor) -> tuple[Traits, Tensor
         # A later step may draw noise, though the first did not.
         random=bool(uses) or not replayable or stage.forward_steps > 1,
         replayable=replayable,
+        unkeyed=unkeyed,
         shares_noise=unkeyed and _treats_copies_alike(stage, image, step_bytes),
         gradient_fault=fault,
+        misleading=not fault and replayable and _is_misleading(stage, image, noise),
         step_bytes=step_bytes,
-        state_bytes=image.nbytes,
+        example=image,
     )
     return traits, output.detach()
 
@@ -94,13 +104,34 @@ def _treats_copies_alike(stage: Stage, image: Tensor, step_bytes: int) -> bool:
     return torch.allclose(outputs, outputs[:1], atol=1e-5)
 
 
+def pull_back(
+    stage: Stage, images: Tensor, noise: Noise, direction: Tensor | None = None
+) -> Tensor:
+    """The gradient of one step's output along `direction`, by default a random one."""
+    leaf = images.clone().requires_grad_()
+    with torch.enable_grad():
+        output = stage(leaf.clone(), noise, Solve(kept_share=1, probing=True))
+    if direction is None:
+        direction = Noise.keyed(0, range(len(images)), "direction").normal(output)
+    return torch.autograd.grad(output, leaf, direction)[0]
+
+
+def _is_misleading(stage: Stage, image: Tensor, noise: Noise) -> bool:
+    """Does the gradient explain the change that a small nudge makes? A detached branch does not."""
+    if not stage.runs_users_code():
+        return False
+    nudge = _NUDGE * Noise.keyed(0, [0], "nudge").normal(image)
+    nudge *= (image - 0.5).abs() + nudge.abs() < 0.5  # A clamp has a kink at 0 and at 1.
+    with torch.no_grad():
+        ahead, behind = (stage(image + s * nudge, noise, Solve(probing=True)) for s in (1, -1))
+    change = (ahead - behind) / 2
+    explained_part = (pull_back(stage, image, noise, change) * nudge).sum()
+    return bool(explained_part < _LEAST_EXPLAINED * change.square().sum())
+
+
 def _gradient_fault(stage: Stage, image: Tensor, noise: Noise) -> str | None:
-    leaf = image.clone().requires_grad_()
     try:
-        with torch.enable_grad():
-            output = stage(leaf.clone(), noise, Solve(kept_share=1, probing=True))
-        direction = Noise.keyed(0, [0], "direction").normal(output)
-        (gradient,) = torch.autograd.grad(output, leaf, direction)
+        gradient = pull_back(stage, image, noise)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

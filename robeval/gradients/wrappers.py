@@ -23,9 +23,16 @@ class RowByRow(Stage):
     def backward_steps(self) -> int:
         return self.real.backward_steps
 
+    def gradient_steps(self, kept_share: float) -> tuple[int, int]:
+        return self.real.gradient_steps(kept_share)
+
     def run(self, images: Tensor, noise: Noise, solve: Solve) -> Tensor:
-        rows = enumerate(images.split(1))
-        return torch.cat([self.real(row.clone(), noise[i : i + 1], solve) for i, row in rows])
+        solves = [replace(solve, step_losses=[]) for _ in images]
+        rows = [
+            self.real(x[None].clone(), noise[i : i + 1], solves[i]) for i, x in enumerate(images)
+        ]
+        solve.step_losses += map(torch.cat, zip(*(own.step_losses for own in solves), strict=True))
+        return torch.cat(rows)
 
 
 class PulledBack(Stage):
@@ -42,9 +49,17 @@ class PulledBack(Stage):
     def backward_steps(self) -> int:
         return self.substitute.forward_steps if self.substitute else 0
 
+    def gradient_steps(self, kept_share: float) -> tuple[int, int]:
+        forward, backward = (
+            self.substitute.gradient_steps(kept_share) if self.substitute else (0, 0)
+        )
+        return self.real.forward_steps + forward, backward
+
     def run(self, images: Tensor, noise: Noise, solve: Solve) -> Tensor:
         with torch.no_grad():
             output = self.real(images, noise, replace(solve, step_loss=None))
+        if not (torch.is_grad_enabled() and images.requires_grad):
+            return output
         likeness = self.substitute(images, noise, solve) if self.substitute else images
         likeness = resized(likeness, output.shape[2:])
         return output + (likeness - likeness.detach())

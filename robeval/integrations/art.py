@@ -1,10 +1,14 @@
-"""A defense as a preprocessor of the Adversarial Robustness Toolbox."""
+"""To and from the Adversarial Robustness Toolbox."""
 
 from typing import Any
 
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from torch import Tensor, nn
 
+from robeval.attacks.attack import Attack
+from robeval.attacks.libraries import ART
+from robeval.defenses.art_preprocessor import ARTPreprocessor
+from robeval.defenses.stage import Stage
 from robeval.gradients.choice import Modes
 from robeval.gradients.defended_model import Attackable, wants_gradient
 
@@ -33,3 +37,14 @@ def as_preprocessor(
     A loss gradient repeats each image and label `eot` times; a prediction takes one draw.
     """
     return _Preprocessor(Attackable(defense, gradient=gradient, eot=eot, **options))
+
+
+def as_stage(preprocessor: Any) -> Stage:
+    """One of ART's preprocessors, for `robeval.Defense`."""
+    return ARTPreprocessor(preprocessor=preprocessor)
+
+
+def as_attack(attack: type, **settings: Any) -> Attack:
+    """An ART evasion attack's class and arguments, with robeval's `gradient`, `draws` and so on."""
+    settings.setdefault("name", f"art:{attack.__name__}")
+    return ART(attack=attack, **settings)

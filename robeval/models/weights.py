@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from robeval.errors import InputError, explained
+from robeval.limits import within_size
 from robeval.plugins import existing_file
 
 Weights = dict[str, Tensor]
@@ -50,7 +51,7 @@ def locate(source: str) -> Path:
 
 
 def read_checkpoint(source: str | Path) -> Any:
-    path = locate(str(source))
+    path = within_size(locate(str(source)), "weights")
     with path.open("rb") as file:
         if file.read(64).lstrip().lower().startswith((b"<!doctype", b"<html")):
             raise InputError(f"'{path}' is a web page, not a checkpoint. Download it again.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robeval.errors import InputError, explained, look_up
+from robeval.limits import within_size
 from robeval.plugins import existing_file
 
 Kind = Literal["defense", "attack"]
@@ -23,7 +24,7 @@ def entries(kind: Kind) -> dict[str, Path]:
 
 
 def read_toml(file: str | Path) -> Table:
-    path = existing_file(file)
+    path = within_size(existing_file(file), "settings")
     with explained(f"Cannot read '{file}'", "Save it as TOML in UTF-8."):
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
 
@@ -36,22 +37,35 @@ def read_entry(kind: Kind, name: str | Path) -> tuple[str, Table]:
     return path.stem, {key: value for key, value in read_toml(path).items() if key not in NOTES}
 
 
+def papers(defense: str, attacks: list[str]) -> list[str]:
+    """Those of the names that are in the catalogs."""
+    files = [entries("defense").get(defense), *map(entries("attack").get, attacks)]
+    titles = (read_toml(file).get("paper", "") for file in files if file)
+    return list(dict.fromkeys(title for text in titles for title in text.split("; ") if title))
+
+
 def parse_assignments(assignments: list[str]) -> Table:
-    """`KEY=VALUE`, where a value that is not TOML is text."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals):
             raise InputError(f"Cannot read --set {assignment}. Write it like diffusion.t=50.")
-        try:
-            overrides[key] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            overrides[key] = text
+        overrides[key] = parse_value(text)
     return overrides
+
+
+def parse_value(text: str) -> Any:
+    """A value that is not TOML is text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> Table:
     """Nested tables as dotted keys."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"{table!r} is not a table. Write its settings under a [heading].")
     flat: Table = {}
     for key, value in table.items():
         if isinstance(value, Mapping):

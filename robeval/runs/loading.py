@@ -1,20 +1,27 @@
 """Building defenses and attacks from catalog entries, with overrides."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from robeval.attacks.attack import ATTACKS, Attack
+from robeval.attacks.whole import FunctionAttack
 from robeval.defenses.defense import Defense, uniquely_named
 from robeval.defenses.stage import STAGES, ModuleStage, Stage
 from robeval.errors import InputError, unknown_name
 from robeval.models.network import BorrowedNetwork
 from robeval.models.references import constructing
-from robeval.plugins import Registry
-from robeval.runs.catalog import NOTES, Table, flattened, read_entry
+from robeval.runs.catalog import NOTES, Table, entries, flattened, read_entry
 from robeval.settings import build
 
 ALL_ATTACKS = "attack"
+# The setting that `TYPE:TEXT` gives.
+_SCHEMES = {"torchattacks": "attack", "art": "attack", "foolbox": "attack", "transfer": "source"}
+# These take no steps, so settings meant for every attack pass them by.
+_IDLE = ("null", "transfer")
+
+AttackReference = Attack | Callable[..., Any] | str | Path
 
 
 def load_defense(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Defense:
@@ -39,8 +46,8 @@ def load_defense(name: str | Path, overrides: Mapping[str, Any] | None = None) -
 
 
 def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Attack:
-    """A catalog attack or a TOML file, with settings changed as in `{"steps": 10}`."""
-    title, table = read_entry("attack", name)
+    """A catalog attack, a TOML file or an attack type, with changes such as `{"steps": 10}`."""
+    title, table = _attack_entry(name)
     for key, value in sorted(flattened(overrides or {}).items()):
         if key.startswith("gradient."):
             modes = table.get("gradient", "exact")
@@ -48,10 +55,25 @@ def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
             table["gradient"] = modes | {key.removeprefix("gradient."): value}
         else:
             table[key] = value
-    attack = _built(ATTACKS, title, {"name": title} | table)
-    if not isinstance(attack, Attack):
-        raise InputError(f"The type of '{title}' is not a robeval attack. Choose pgd or null.")
+    scheme, _, argument = (kind := _type(title, table)).partition(":")
+    settings = {"name": title} | table
+    if argument and scheme in _SCHEMES:
+        kind, settings = scheme, settings | {_SCHEMES[scheme]: argument}
+    factory = ATTACKS.find(kind)
+    if not (isinstance(factory, type) and issubclass(factory, Attack)):
+        factory, settings = FunctionAttack, settings | {"function": factory}
+    attack: Attack = _built(factory, settings)
     return attack
+
+
+def _attack_entry(name: str | Path) -> tuple[str, Table]:
+    text, catalog = str(name), entries("attack")
+    is_type = text.partition(":")[0] in _SCHEMES or (":" in text and not text.endswith(".toml"))
+    if text in catalog or not (is_type or text in ATTACKS.names()):
+        if not (Path(name).suffix or len(Path(name).parts) > 1 or text in catalog):
+            raise unknown_name("attack", text, {*catalog, *ATTACKS.names()})
+        return read_entry("attack", name)
+    return (text if text.partition(":")[0] in _SCHEMES else text.rpartition(":")[2]), {"type": text}
 
 
 def load_entries(
@@ -59,18 +81,31 @@ def load_entries(
 ) -> tuple[Defense, list[Attack]]:
     """Each override goes to a stage, to the attack that it names, or as `attack.KEY` to all."""
     remaining, loaded = flattened(overrides), []
-    titles, tables = zip(*(read_entry("attack", attack) for attack in attacks), strict=True)
-    for attack, title, table in zip(attacks, titles, tables, strict=True):
-        common = {} if table.get("type") == "null" else _under(ALL_ATTACKS, remaining)
+    titles = dict(own := [_attack_entry(attack) for attack in attacks])
+    for attack, (title, table) in zip(attacks, own, strict=True):
+        common = (
+            {}
+            if str(table.get("type")).partition(":")[0] in _IDLE
+            else _under(ALL_ATTACKS, remaining)
+        )
         loaded.append(load_attack(attack, common | _under(title, remaining)))
-    prefixes = tuple(f"{owner}." for owner in (ALL_ATTACKS, *titles))
+    prefixes = tuple(f"{owner}." for owner in [ALL_ATTACKS, *titles] if titles)
     remaining = {key: value for key, value in remaining.items() if not key.startswith(prefixes)}
     return load_defense(defense, remaining), loaded
 
 
-def named_attacks(attacks: Sequence[Attack | str | Path]) -> dict[str, Attack]:
-    loaded = [attack if isinstance(attack, Attack) else load_attack(attack) for attack in attacks]
-    return uniquely_named((a.name or ATTACKS.name_of(type(a)), a) for a in loaded)
+def named_attacks(attacks: Sequence[AttackReference]) -> dict[str, Attack]:
+    return uniquely_named((a.name or ATTACKS.name_of(type(a)), a) for a in map(_attack, attacks))
+
+
+def _attack(attack: AttackReference) -> Attack:
+    if isinstance(attack, Attack):
+        return attack
+    if isinstance(attack, str | Path):
+        return load_attack(attack)
+    if not inspect.isfunction(attack):
+        raise InputError(f"The attack is {attack!r}. Give a name, a file, an Attack or a function.")
+    return FunctionAttack(function=attack, name=ATTACKS.name_of(attack).rpartition(".")[2])
 
 
 def _under(owner: str, overrides: Table) -> Table:
@@ -79,15 +114,19 @@ def _under(owner: str, overrides: Table) -> Table:
 
 
 def _stage(name: str, table: Table) -> Stage:
-    if isinstance(built := _built(STAGES, name, table), Stage):
+    kind = _type(name, table)
+    if isinstance(built := _built(STAGES.find(kind), table), Stage):
         return built
-    arguments = {key: value for key, value in table.items() if key != "type"}
-    return ModuleStage(model=BorrowedNetwork(built, table["type"]), arguments=arguments)
+    return ModuleStage(model=BorrowedNetwork(built, kind), arguments=table)
 
 
-def _built(registry: Registry, name: str, table: Table) -> Any:
-    settings = dict(table)
-    if not isinstance(kind := settings.pop("type", None), str):
+def _type(name: str, table: Table) -> str:
+    """Taken out of the table, which then holds only settings."""
+    if not isinstance(kind := table.pop("type", None), str):
         raise InputError(f"'{name}' has no type. Add a line such as type = \"NAME\".")
+    return kind
+
+
+def _built(factory: Callable[..., Any], settings: Table) -> Any:
     with constructing():
-        return build(registry.find(kind), settings)
+        return build(factory, settings)

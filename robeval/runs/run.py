@@ -1,146 +1,128 @@
-"""A run: checked and planned first, then done unit by unit into its folder."""
+"""A run: attacks on a defended classifier, divided into work units."""
 
-import hashlib
-import json
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from robeval.attacks.attack import Attack
-from robeval.data.dataset import Dataset
-from robeval.defenses.defense import Defense
+from robeval.cost import Workload
 from robeval.errors import InputError
-from robeval.evaluation.report import Report
-from robeval.gradients.pipeline import Pipeline
+from robeval.evaluation.findings import fallback_attacks
 from robeval.gradients.system import System
-from robeval.hardware import Plan, following, free_memory
-from robeval.models.network import Network
-from robeval.runs.progress import Progress
-from robeval.runs.spec import Protocol
-from robeval.runs.store import Manifest, Store
-from robeval.runs.summary import summarise
-from robeval.runs.units import CLEAN, CLEAN_LARGE, Worker, attack_row
+from robeval.hardware import Plan
+from robeval.runs.checks import BUDGET_SHARE, Checks
+from robeval.runs.estimate import Part
+from robeval.runs.job import Job, Subject, Unit
+from robeval.runs.manifest import in_units
+from robeval.runs.rows import CLEAN, CLEAN_LARGE, attack_row, checks_file, unit_file
+from robeval.runs.spec import Protocol, Resources
+from robeval.runs.worker import Worker
 from robeval.threat import Threat
 
-DEFAULT_ROOT = Path("robeval-runs")
-_RESPONSE_LOGITS = 10
-_LARGEST_UNIT = 128
 
+class Run(Job):
+    kind = "run"
 
-@dataclass
-class Run:
-    """Constructing it finds bad input before anything is written."""
-
-    classifier: Network
-    defense: Defense
-    dataset: Dataset
-    threat: Threat
-    attacks: dict[str, Attack]
-    protocol: Protocol
-    plan: Plan
-
-    def __post_init__(self) -> None:
-        self.subset = self.protocol.subset or self.dataset.fair_subset()
-        self.ids = self.dataset.choose(self.subset, self.protocol.n)
-        self.large_ids = self.dataset.choose(self.dataset.fair_subset(), self.protocol.clean_n or 0)
-        for ids in self.ids.split(64):
-            self.dataset.read(ids)
-        self._prepare()
-        real = self.system.real
-        self._check_labels(real.response.shape[1])
-        replayable = all(trait.replayable for trait in real.traits.values())
-        self.manifest = Manifest(
-            spec=self._spec(),
-            plan=self.plan,
-            # The fewest images that fill a batch, so that little is lost when a run is stopped.
-            unit_size=min(max(real.batching.forward_rows // 2, 1), _LARGEST_UNIT),
-            ids=self.ids.tolist(),
-            files=self.dataset.names and [self.dataset.names[i] for i in self.ids],
-            classes=real.response.shape[1],
-            masked=real.masked,
-            response=real.response[0, :_RESPONSE_LOGITS].nan_to_num().tolist()
-            if replayable
-            else None,
+    def __init__(
+        self,
+        subject: Subject,
+        threat: Threat,
+        attacks: dict[str, Attack],
+        protocol: Protocol,
+        resources: Resources,
+        plan: Plan,
+    ) -> None:
+        self.threat, self.protocol = threat, protocol
+        self.large_ids = subject.dataset.choose(
+            subject.dataset.fair_subset(), protocol.clean_n or 0
         )
-
-    def default_folder(self) -> Path:
-        """The same for the same run, so that repeating a command finds its work."""
-        digest = hashlib.sha256(json.dumps(self.manifest.spec).encode()).hexdigest()[:10]
-        return DEFAULT_ROOT / "-".join([*re.findall(r"\w+", self.defense.name[:40]), digest])
-
-    def execute(self, folder: Path, show_progress: bool) -> Report:
-        store = Store(folder)
-        manifest = store.begin(self.manifest)
-        self._adopt(manifest.plan)
-        progress = Progress(self.system.real, self.protocol.selection_draws + self.protocol.draws)
-        worker = Worker(self.system.real, self.dataset, self.threat, self.protocol, store, progress)
-        pending = [
-            (work, job)
-            for row, index, work, job in self._units(worker, manifest)
-            if not store.has_unit(row, index)
-        ]
-        with following(self.plan), progress.show(sum(work for work, _ in pending), show_progress):
-            for _, job in pending:
-                job()
-        return summarise(store, manifest)
-
-    def _prepare(self) -> None:
-        example = self.dataset.read(self.ids[:1]).to(self.plan.device)
-        self.system = System(self.defense, self.classifier, example, self.plan)
-        self.views: dict[str, Pipeline] = {n: self.system.view(a) for n, a in self.attacks.items()}
-
-    def _adopt(self, stored: Plan) -> None:
-        """Resume under the stored plan, unless this machine cannot follow it."""
-        fits = stored.memory_bytes <= free_memory(torch.device(self.plan.device))
-        if stored != self.plan and stored.device == self.plan.device and fits:
-            self.plan = stored
-            self._prepare()
-
-    def _units(
-        self, worker: Worker, manifest: Manifest
-    ) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
-        progress = worker.progress
-        for index, ids in enumerate(manifest.units()):
-            yield CLEAN, index, len(ids) * progress.verdict_work, partial(worker.clean, index, ids)
-            for position, (name, attack) in enumerate(self.attacks.items()):
-                row, view = attack_row(position), self.views[name]
-                work = attack.steps * progress.iteration_work(attack, view) + progress.verdict_work
-                job = partial(worker.attack, row, name, attack, view, index, ids)
-                yield row, index, len(ids) * work, job
-        for index, ids in enumerate(manifest.units(self.large_ids.tolist())):
-            job = partial(worker.clean_large, index, ids)
-            yield CLEAN_LARGE, index, len(ids) * progress.single_work, job
-
-    def _check_labels(self, classes: int) -> None:
-        if classes < 2:
-            raise InputError("The classifier gives one logit. Make it give one for each class.")
-        if (
-            label := int(self.dataset.labels[torch.cat([self.ids, self.large_ids])].max())
-        ) >= classes:
+        super().__init__(subject, protocol, resources, plan)
+        system, real = self.system, self.system.real
+        if "known-noise" in protocol.extra and not all(t.replayable for t in real.traits.values()):
             raise InputError(
-                f"The data have the label {label}, but the classifier knows classes 0 to "
-                f"{classes - 1}. Labels are indices from 0, or ImageNet's for its class ids."
+                "The defense draws from a generator of its own, so its noise cannot be known. "
+                "Use torch's global generator, or leave out known-noise."
             )
-        if (named := self.dataset.numbered_classes) not in (None, classes):
-            raise InputError(
-                f"The data name {named} classes and the classifier has {classes}, so sorted names "
-                "cannot give the labels. Label the images with class indices."
-            )
-
-    def _spec(self) -> dict[str, Any]:
-        digest = self.dataset.digest(torch.cat([self.ids, self.large_ids]))
-        spec = self.protocol.record() | {
-            "n": len(self.ids),
-            "subset": self.subset,
-            "threat": {"norm": self.threat.norm, "eps": self.threat.eps},
-            "defense": self.defense.identity(),
+        for attack in attacks.values():
+            attack.check(system, self.dataset, self.ids)
+        added = fallback_attacks(system, system.gradient_faults(), attacks)
+        self.attacks = attacks | (
+            {n: a for n, a in added if n not in attacks} if protocol.fallback else {}
+        )
+        spec = {
+            **{key: getattr(protocol, key) for key in ("draws", "selection_draws", "clean_n")},
+            "extra": sorted(set(protocol.extra)),
+            "thorough": protocol.thorough,
+            "threat": {"norm": threat.norm, "eps": threat.eps},
             "attacks": [a.identity() | {"name": name} for name, a in self.attacks.items()],
-            "classifier": self.classifier.identity(),
-            "data": {"source": self.dataset.source, "sha256": digest},
         }
-        return dict(json.loads(json.dumps(spec)))
+        knowledge = {name: attack.knowledge(system) for name, attack in self.attacks.items()}
+        self.describe(spec, real.batching.unit_size, knowledge=knowledge)
+
+    def prepare(self) -> None:
+        self.system = System(self.defense, self.classifier, self.example, self.plan)
+        self.system.see_through_squashing()
+
+    def checked_ids(self, ids: Tensor) -> Tensor:
+        return torch.cat([ids, self.large_ids])
+
+    def _verdict(self) -> Workload:
+        return self.system.real.workload(self.protocol.selection_draws + self.protocol.draws)
+
+    def units(self) -> list[Unit]:
+        worker, spec, work = (
+            Worker(self, self.threat, self.protocol),
+            self.manifest.spec,
+            self.system.work,
+        )
+        verdict, single = work(self._verdict()), work(self.system.real.workload(1))
+        attacks = {row["name"]: self.attacks[row["name"]] for row in spec["attacks"]}
+        costs = {name: work(attack.workload(self.system)) for name, attack in attacks.items()}
+        units = []
+        for index, ids in enumerate(self.manifest.units):
+            count = len(ids)
+            units.append(
+                Unit(unit_file(CLEAN, index), index, count * verdict, partial(worker.clean, ids))
+            )
+            for position, (name, attack) in enumerate(attacks.items()):
+                file = unit_file(attack_row(position), index)
+                do = partial(worker.attack, name, attack, index, ids)
+                units.append(Unit(file, index, count * (costs[name] + verdict), do))
+                if "8-bit" in spec["extra"]:
+                    row, do = attack_row(position, "8-bit"), partial(worker.rounded, file, ids)
+                    units.append(Unit(unit_file(row, index), index, count * verdict, do, [file]))
+                if "known-noise" in spec["extra"]:
+                    row = attack_row(position, "known-noise")
+                    do = partial(worker.attack_known_noise, name, attack, ids)
+                    cost = costs[name] / attack.draws + 2 * single
+                    units.append(Unit(unit_file(row, index), index, count * cost, do))
+        for index, ids in enumerate(in_units(self.large_ids.tolist(), self.manifest.unit_size)):
+            do = partial(worker.clean_large, ids)
+            units.append(Unit(unit_file(CLEAN_LARGE, index), index, len(ids) * single, do))
+        checks, files = Checks(worker, attacks), [unit.file for unit in units]
+        share = BUDGET_SHARE * sum(unit.work for unit in units)
+        return [*units, Unit(checks_file(spec), None, share, checks.run, files)]
+
+    def parts(self) -> list[Part]:
+        protocol, system, n = self.protocol, self.system, len(self.ids)
+        parts = [
+            Part(
+                name, attack.workload(system) * n, attack.draws, attack.view(system), attack.length
+            )
+            for name, attack in self.attacks.items()
+        ]
+        if "known-noise" in protocol.extra:
+            parts += [
+                part._replace(
+                    name=f"{part.name}, known noise",
+                    workload=part.workload * (1 / part.draws),
+                    draws=1,
+                )
+                for part in parts
+            ]
+        moved = sum(attack.identity()["type"] != "null" for attack in self.attacks.values())
+        verdicts = 1 + moved + len(self.attacks) * ("8-bit" in protocol.extra)
+        workload = self._verdict() * (n * verdicts) + system.real.workload(1) * len(self.large_ids)
+        parts.append(Part("selection and verdict", workload, protocol.draws, system.real))
+        return [*parts, *Checks(Worker(self, self.threat, protocol), self.attacks).parts(parts)]

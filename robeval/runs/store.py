@@ -1,125 +1,150 @@
 """The run folder: run.json, one atomic file for each work unit, and what is derived from them."""
 
+import hashlib
 import json
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from glob import escape
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-from safetensors import safe_open
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from robeval import __version__
 from robeval.errors import InputError, explained
 from robeval.evaluation.report import FORMAT
-from robeval.hardware import Plan
+from robeval.runs.manifest import Manifest
+from robeval.runs.migration import migrated
+from robeval.runs.rows import attack_row, unit_file
 
+SLURM_LOGS = "slurm"
+NEW_FOLDER = "Choose another --out, or delete the folder."
 _PARTIAL = ".partial"
-_NEW_FOLDER = "Choose another --out, or delete the folder."
 
-
-class Manifest(BaseModel):
-    """run.json: all that decides a run's results."""
-
-    format: int = FORMAT
-    version: str = __version__
-    spec: dict[str, Any]
-    plan: Plan
-    unit_size: int
-    ids: list[int]
-    files: list[str] | None
-    classes: int
-    masked: dict[str, str]
-    """What is wrong with the gradient of each stage that passes none."""
-    response: list[float] | None
-    """Logits on a probe image, which show a change in users' code that no hash sees."""
-
-    def units(self, ids: Sequence[int] | None = None) -> list[Sequence[int]]:
-        ids = self.ids if ids is None else ids
-        return [ids[start : start + self.unit_size] for start in range(0, len(ids), self.unit_size)]
+Tensors = dict[str, Tensor]
+Facts = dict[str, Any]
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        self._sound: set[str] = set()
 
-    def begin(self, wanted: Manifest) -> Manifest:
-        """Start the run, or return the stored manifest of the same run."""
-        path = self.folder / "run.json"
-        if not path.exists():
-            if self.folder.exists() and (self.folder.is_file() or any(self._contents())):
-                raise InputError(f"'{self.folder}' exists and is not a run. Choose another --out.")
-            self.write("run.json", wanted.model_dump_json(indent=1).encode())
-            return wanted
-        with explained(f"Cannot read '{path}'", _NEW_FOLDER):
-            stored = json.loads(path.read_bytes())
+    def is_run(self) -> bool:
+        return (self.folder / "run.json").exists()
+
+    def is_free(self) -> bool:
+        if not self.folder.is_dir():
+            return not self.folder.exists()
+        ours = (
+            p.name[0] == "." or p.suffix == _PARTIAL or p.name == SLURM_LOGS
+            for p in self.folder.iterdir()
+        )
+        return all(ours)
+
+    def manifest(self) -> Manifest:
+        if not self.is_run():
+            raise InputError(f"'{self.folder}' is not a run folder: it has no run.json.")
+        with explained(f"Cannot read '{self.folder / 'run.json'}'", "Restore it from a copy."):
+            stored = json.loads((self.folder / "run.json").read_text(encoding="utf-8-sig"))
             if stored["format"] > FORMAT:
-                raise InputError(f"'{self.folder}' is from a newer robeval. Upgrade to open it.")
-            manifest = Manifest(**stored)
-        if difference := next(_differences(manifest.spec, wanted.spec, ""), None):
-            raise InputError(f"'{self.folder}' holds another run: {difference}. {_NEW_FOLDER}")
-        pairs = zip(manifest.response or [], wanted.response or [], strict=False)
-        if not all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs):
-            raise InputError(
-                f"'{self.folder}' holds a run whose models gave other outputs. {_NEW_FOLDER}"
-            )
-        return manifest
+                raise InputError(
+                    f"'{self.folder}' has format {stored['format']}, from a newer robeval; "
+                    f"this one reads up to {FORMAT}. Upgrade to open it."
+                )
+            if stored["format"] == 1:
+                attacks = enumerate(stored["spec"]["attacks"])
+                files = {attack["name"]: unit_file(attack_row(k), 0) for k, attack in attacks}
+                stored = migrated(
+                    stored, {n: self.read(f, [])[1] for n, f in files.items() if self.has(f)}
+                )
+            return Manifest(**stored)
 
-    def _contents(self) -> Iterator[Path]:
-        return (p for p in self.folder.iterdir() if p.name[0] != "." and p.suffix != _PARTIAL)
+    @contextmanager
+    def claimed(self, name: str, wait: bool = True) -> Iterator[bool]:
+        """Whether this process has `name` to itself. The system frees a dead process's claims."""
+        lock = FileLock(self.folder / ".locks" / name.replace("/", "-"), blocking=wait)
+        with self._writing(self.folder):
+            (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
+            with suppress(Timeout):
+                lock.acquire()
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
 
-    def has_unit(self, row: str, index: int) -> bool:
-        return (self.folder / _unit_name(row, index)).exists()
+    def has(self, name: str) -> bool:
+        """Is the file there and undamaged?"""
+        if name not in self._sound:
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    metadata, tensors = file.metadata(), _tensors(file, file.keys())
+                json.loads(facts := metadata["facts"])
+            except (FileNotFoundError, SafetensorError, KeyError, TypeError, ValueError):
+                return False
+            # Format 1 wrote no digest.
+            if len(metadata) > 1 and metadata.get("sha256") != _digest(tensors, facts):
+                return False
+            self._sound.add(name)
+        return True
 
-    def write_unit(
-        self, row: str, index: int, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]
-    ) -> None:
-        self.write_tensors(_unit_name(row, index), tensors, {"facts": json.dumps(facts)})
+    def read(self, name: str, keys: Sequence[str] | None = None) -> tuple[Tensors, Facts]:
+        """Those of the keys that the file has; by default all."""
+        with safe_open(self.folder / name, "pt") as file:
+            wanted = [key for key in file.keys() if keys is None or key in keys]  # noqa: SIM118
+            return _tensors(file, wanted), json.loads(file.metadata()["facts"])
 
-    def read_unit(
-        self, row: str, index: int, keys: Sequence[str]
-    ) -> tuple[list[Tensor], dict[str, Any]]:
-        path = self.folder / _unit_name(row, index)
-        with (
-            explained(f"The work unit '{path}' is damaged", "Delete it and repeat the command."),
-            safe_open(path, "pt") as file,
-        ):
-            return [file.get_tensor(key) for key in keys], json.loads(file.metadata()["facts"])
+    def save(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        plain = {
+            key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for key, tensor in tensors.items()
+        }
+        text = json.dumps(facts)
+        self.write(name, [save(plain, {"facts": text, "sha256": _digest(plain, text)})])
 
-    def write_tensors(
-        self, name: str, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
-    ) -> None:
-        self.write(name, save({k: v.cpu().contiguous() for k, v in tensors.items()}, metadata))
+    def write_text(self, name: str, text: str) -> None:
+        self.write(name, [text.encode()])
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, pieces: Iterable[bytes]) -> None:
+        """All or nothing. The caller holds the claim on the file."""
         path = self.folder / name
-        partial = path.with_name(f"{path.name}.{os.getpid()}{_PARTIAL}")
-        with explained(f"Cannot write '{path}'", "Check the disk, then repeat the command."):
+        with self._writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            self._remove_partials(path)
+            partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{_PARTIAL}")
+            try:
+                with partial.open("wb") as file:
+                    file.writelines(pieces)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+        self._remove_partials(self.folder / name)
+
+    def _remove_partials(self, path: Path) -> None:
+        for stale in path.parent.glob(f"{escape(path.name)}.*{_PARTIAL}"):
+            stale.unlink(missing_ok=True)
+
+    def _writing(self, path: Path) -> AbstractContextManager[None]:
+        return explained(f"Cannot write '{path}'", "Check the disk, then repeat the command.")
 
 
-def _unit_name(row: str, index: int) -> str:
-    return f"units/{row}/{index:06}.safetensors"
+def _tensors(file: Any, keys: Iterable[str]) -> Tensors:
+    return {key: file.get_tensor(key) for key in keys}
 
 
-def _differences(stored: Any, wanted: Any, key: str) -> Iterator[str]:
-    if isinstance(stored, list) and isinstance(wanted, list):
-        names = [[x["name"] for x in side if isinstance(x, dict)] for side in (stored, wanted)]
-        if names[0] != names[1]:
-            stored, wanted = names
-        elif names[0]:
-            stored, wanted = ({x["name"]: x for x in side} for side in (stored, wanted))
-    if isinstance(stored, dict) and isinstance(wanted, dict):
-        # A source is only where a file lay; the hashes beside it say what it held.
-        for name in (name for name in stored | wanted if name != "source"):
-            yield from _differences(stored.get(name), wanted.get(name), f"{key}.{name}")
-    elif stored != wanted:
-        yield f"{key[1:]} was {str(stored)[:60]}, and is now {str(wanted)[:60]}"
+def _digest(tensors: Tensors, facts: str) -> str:
+    digest = hashlib.sha256(facts.encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key}{tensor.dtype}{list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,104 +1,183 @@
-"""Deriving report.json and adversarial.safetensors from a run's work units."""
+"""Deriving the Report and adversarial.safetensors from a run's work units."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robeval.attacks.problem import LOGGED
 from robeval.cost import Cost
-from robeval.evaluation.diagnostics import diagnose
-from robeval.evaluation.report import AttackResult, ImageResult, Report
+from robeval.evaluation import diagnostics
+from robeval.evaluation.report import AttackResult, Controlled, Diagnostic, ImageResult, Report
 from robeval.evaluation.statistics import Accuracy
-from robeval.evaluation.verdict import Scores, pick, strongest
-from robeval.runs.store import Manifest, Store
-from robeval.runs.units import CLEAN, CLEAN_LARGE, attack_row
+from robeval.evaluation.verdict import combined, correct_shares
+from robeval.runs.catalog import papers
+from robeval.runs.manifest import Manifest
+from robeval.runs.results import Results, Row, later_plans
+from robeval.runs.rows import CLEAN, CLEAN_LARGE, attack_row, checks_file
 
-Facts = list[dict[str, Any]]
+
+def record(manifest: Manifest, rows: Sequence[Row], finished: bool) -> dict[str, Any]:
+    """The fields that every kind of report has."""
+    spec = manifest.spec
+    return {
+        "finished": finished,
+        "spec": spec,
+        "plan": manifest.plan.record(),
+        "later_plans": later_plans(manifest, rows),
+        "command": manifest.command,
+        "papers": papers(spec["defense"]["name"], [a["name"] for a in spec.get("attacks", [])]),
+    }
 
 
-def summarise(store: Store, manifest: Manifest) -> Report:
-    attacks, units = manifest.spec["attacks"], len(manifest.units())
-    rows = [CLEAN, *map(attack_row, range(len(attacks)))]
-    tensors, facts = zip(*(_read(store, row, units, Scores._fields) for row in rows), strict=True)
-    scores = [Scores(*fields) for fields in tensors]
-    (labels,), _ = _read(store, CLEAN, units, ["labels"])
-    choice = strongest(scores)
-    predictions = pick([candidate.predictions for candidate in scores], choice)
-    clean = Accuracy.of(scores[0].predictions, labels)
-    results = [
-        _attack_result(attack, [scores[0], own], own_facts, labels)
-        for attack, own, own_facts in zip(attacks, scores[1:], facts[1:], strict=True)
-    ]
-    clean_large, large_facts = _clean_large(store, manifest)
-    report = Report(
+def summarise(results: Results) -> Report:
+    store, manifest, labels = results.store, results.manifest, results.labels
+    spec, clean = manifest.spec, Accuracy.of(results.clean.scores.predictions, labels)
+    large = Row.read(
+        store, CLEAN_LARGE, range(math.ceil((spec["clean_n"] or 0) / manifest.unit_size))
+    )
+    extras = {
+        extra: [results.row(attack_row(k, extra)) for k in range(len(results.names))]
+        for extra in spec["extra"]
+    }
+    checks = (
+        Row({}, [store.read(checks_file(spec), [])[1]]) if store.has(checks_file(spec)) else None
+    )
+    optional = [row for rows in extras.values() for row in rows] + [large] * bool(spec["clean_n"])
+    rows = [results.clean, *results.attacks, *filter(None, [*optional, checks])]
+    attacks = [_attack_result(results, position) for position in range(len(results.names))]
+    return Report(
+        **record(manifest, rows, len(results.ids) == spec["n"] and all(optional)),
         clean=clean,
-        robust=Accuracy.of(predictions, labels),
-        clean_large=clean_large,
-        attacks=results,
-        diagnostics=diagnose(clean, results, manifest.classes, manifest.masked),
-        verdict_cost=_total([f for row in (*facts, large_facts) for f in row], "verdict_cost"),
-        spec=manifest.spec,
-        plan=manifest.plan.record(),
-        images=_image_results(manifest, labels, scores[0].predictions, predictions, choice),
+        robust=Accuracy.of(results.combined().predictions, labels),
+        clean_large=Accuracy.of(large.tensors["predictions"], large.tensors["labels"])
+        if large
+        else None,
+        extra={name: _extra(results, name, own) for name, own in extras.items() if all(own)},
+        random=manifest.findings.random,
+        attacks=attacks,
+        diagnostics=list(_diagnostics(results, clean, attacks, checks)),
+        verdict_cost=sum((row.cost("verdict_cost") for row in rows if row is not checks), Cost()),
+        diagnostics_cost=checks.cost() if checks else Cost(),
+        images=_image_results(results),
     )
-    chosen = [
-        pick([store.read_unit(row, index, ["images"])[0][0] for row in rows], own_choice)
-        for index, own_choice in enumerate(choice.split(manifest.unit_size))
-    ]
-    adversarial = {"images": torch.cat(chosen), "labels": labels, "ids": torch.tensor(manifest.ids)}
-    store.write_tensors("adversarial.safetensors", adversarial)
-    store.write("report.json", report.model_dump_json(indent=1).encode())
-    return report
 
 
-def _read(store: Store, row: str, units: int, keys: Sequence[str]) -> tuple[list[Tensor], Facts]:
-    tensors, facts = zip(*(store.read_unit(row, i, keys) for i in range(units)), strict=True)
-    return [torch.cat(parts) for parts in zip(*tensors, strict=True)], list(facts)
+def _extra(results: Results, name: str, rows: Sequence[Row | None]) -> Accuracy:
+    # Under known noise, each unit has already set the clean image against the attack's.
+    candidates = filter(None, [results.clean if name == "8-bit" else None, *rows])
+    return Accuracy.of(combined([row.scores for row in candidates]).predictions, results.labels)
 
 
-def _total(facts: Facts, key: str) -> Cost:
-    return sum((Cost(**unit[key]) for unit in facts), Cost())
-
-
-def _attack_result(
-    attack: dict[str, Any], candidates: list[Scores], facts: Facts, labels: Tensor
-) -> AttackResult:
-    predictions = pick([scores.predictions for scores in candidates], strongest(candidates))
-    cost, steps = _total(facts, "cost"), attack["steps"]
+def _attack_result(results: Results, position: int) -> AttackResult:
+    row, name, labels = results.attacks[position], results.names[position], results.labels
+    cost, steps = row.cost(), results.manifest.spec["attacks"][position]["steps"]
+    sizes = [len(results.manifest.units[index]) for index in results.indices]
+    # Format 1 stored no count: its attacks all took their stated steps.
+    iterations = sum(f.get("iterations", steps * n) for f, n in zip(row.facts, sizes, strict=True))
+    modes = {
+        stage: dict.fromkeys(f["gradients"][stage] for f in row.facts)
+        for stage in row.facts[0]["gradients"]
+    }
+    curves = _curves(row)
+    own = row.tensors.get("own_verdict")
     return AttackResult(
-        name=attack["name"],
-        robust=Accuracy.of(predictions, labels),
-        gradients=facts[0]["gradients"],
-        iterations=steps,
+        name=name,
+        robust=Accuracy.of(combined([results.clean.scores, row.scores]).predictions, labels),
+        knowledge=results.manifest.knowledge[name],
+        gradients={stage: ", ".join(used) for stage, used in modes.items()},
+        iterations=math.ceil(iterations / len(labels)),
         seconds=cost.seconds,
-        seconds_per_iteration=cost.seconds / (steps * len(labels)) if steps else 0,
+        seconds_per_iteration=cost.seconds / iterations if iterations else 0,
         cost=cost,
-        stalled=sum(unit["stalled"] for unit in facts),
-        outside_threat_model=sum(unit["outside_threat_model"] for unit in facts),
+        stalled=sum(unit["stalled"] for unit in row.facts),
+        outside_threat_model=sum(unit["outside_threat_model"] for unit in row.facts),
+        log={term: _mean_curve(curve) for term, curve in curves.items()},
+        own_verdict=None if own is None else _controlled(row.facts[0]["rule"], *own.T),
+        on_target=_on_target(results, row),
     )
 
 
-def _clean_large(store: Store, manifest: Manifest) -> tuple[Accuracy | None, Facts]:
-    if not (units := len(manifest.units(range(manifest.spec["clean_n"] or 0)))):
-        return None, []
-    (predictions, labels), facts = _read(store, CLEAN_LARGE, units, ["predictions", "labels"])
-    return Accuracy.of(predictions, labels), facts
+def _controlled(rule: str, attacked: Tensor, untouched: Tensor) -> Controlled:
+    share, control = (float(part.double().mean().nan_to_num()) for part in (attacked, untouched))
+    return Controlled(rule=rule, share=share, control=control)
 
 
-def _image_results(
-    manifest: Manifest, labels: Tensor, clean: Tensor, robust: Tensor, choice: Tensor
-) -> list[ImageResult]:
-    names = [None, *(attack["name"] for attack in manifest.spec["attacks"])]
-    shares = [(rows == labels[:, None]).double().mean(1).tolist() for rows in (clean, robust)]
+def _on_target(results: Results, row: Row) -> Controlled | None:
+    if (targets := row.tensors.get("targets")) is None:
+        return None
+    aimed = targets != results.labels
+    hits = (correct_shares(r.scores.predictions, targets)[aimed] for r in (row, results.clean))
+    return _controlled("verdict draws in the target class", *hits)
+
+
+def _curves(row: Row) -> dict[str, Tensor]:
+    """Each logged term: images x parts of the attack, with NaN where an image was left alone."""
+    if (log := row.tensors.get("log")) is None or not log.any():
+        return {}
+    return dict(zip(LOGGED, (log[..., :-1] / log[..., -1:]).unbind(2), strict=True))
+
+
+def _mean_curve(curves: Tensor) -> list[float]:
+    """An image that was left alone keeps its last value."""
+    last, means = torch.full_like(curves[:, 0], torch.nan), []
+    for part in curves.T[~curves.isnan().all(0)]:
+        last = last.where(part.isnan(), part)
+        means.append(float(last.nanmean().nan_to_num()))
+    return means
+
+
+def _diagnostics(
+    results: Results, clean: Accuracy, attacks: list[AttackResult], checks: Row | None
+) -> Iterator[Diagnostic]:
+    manifest, findings = results.manifest, results.manifest.findings
+    yield from diagnostics.of_models(clean, manifest.classes, findings)
+    stages = [stage["name"] for stage in manifest.spec["defense"]["stages"]]
+    yield from diagnostics.of_attacks(attacks, stages, findings.masked)
+    white_box = correct_shares(results.combined("white-box").predictions, results.labels)
+    logged = {name: _curves(row) for name, row in results.knowing("white-box").items()}
+    yield diagnostics.convergence({n: c["margin"] for n, c in logged.items() if c}, white_box > 0)
+    found = {
+        name: diagnostics.not_run(name, "The run has not reached it.") for name in diagnostics.DEAR
+    }
+    found |= {
+        c["name"]: Diagnostic(**c) for c in (checks.facts[0]["diagnostics"] if checks else [])
+    }
+    for kind, name in diagnostics.RIVALS.items():
+        if logged and results.knowing(kind):
+            rival = correct_shares(results.combined(kind).predictions, results.labels)
+            draws = clean.draws if findings.random else None
+            found[name] = diagnostics.rivalry(kind, white_box, rival, draws)
+    yield from found.values()
+
+
+def _image_results(results: Results) -> list[ImageResult]:
+    names, files = [None, *results.names], results.manifest.files or {}
+    scores = results.clean.scores, results.combined()
+    shares = (correct_shares(own.predictions, results.labels) for own in scores)
+    columns = (column.tolist() for column in (results.labels, *shares, results.choice))
     return [
         ImageResult(
-            id=image_id,
-            file=manifest.files[position] if manifest.files else None,
-            label=int(labels[position]),
-            clean=shares[0][position],
-            robust=shares[1][position],
-            attack=names[int(choice[position])],
+            id=i, file=files.get(i), label=label, clean=clean, robust=robust, attack=names[k]
         )
-        for position, image_id in enumerate(manifest.ids)
+        for i, label, clean, robust, k in zip(results.ids, *columns, strict=True)
     ]
+
+
+def adversarial_file(results: Results) -> Iterator[bytes]:
+    """Streamed, which the safetensors library cannot do, so that no run is too large for it."""
+    count, shape = len(results.ids), results.images(CLEAN, results.indices[0]).shape[1:]
+    layout = {"ids": ("I64", 8, []), "labels": ("I64", 8, []), "images": ("F32", 4, shape)}
+    header, end = {}, 0
+    for key, (dtype, width, row) in layout.items():
+        start, end = end, end + width * count * math.prod(row)
+        header[key] = {"dtype": dtype, "shape": [count, *row], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield torch.tensor(results.ids).numpy().tobytes() + results.labels.numpy().tobytes()
+    for images in results.chosen_images():
+        yield images.numpy().tobytes()

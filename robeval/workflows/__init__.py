@@ -1,0 +1,1 @@
+"""What users ask for, from a spec or from Python objects to a finished folder."""
