@@ -14,8 +14,9 @@ class InputError(ValueError):
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> InputError:
     names = sorted(valid)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.4)
-    guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    lowered = {known.lower(): known for known in names}
+    nearest = difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0.4)
+    guess = f" Did you mean '{lowered[nearest[0]]}'?" if nearest else ""
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 24 else ""
     return InputError(f"Unknown {kind} '{name}'.{guess}{choices}")
 

@@ -1,9 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 
 # Set before any test imports the hub's client, which reads it once.
 os.environ["HF_HUB_OFFLINE"] = "1"
+pytest_plugins = ["pytester"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +28,27 @@ def cli(capsys, tmp_path, monkeypatch):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def unbroken_folder(tmp_path_factory):
+    import long_run
+
+    folder = tmp_path_factory.mktemp("unbroken")
+    long_run.write_inputs(folder)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.chdir(folder)
+        long_run.run(folder, "--out", "out")
+    return folder / "out"
+
+
+@pytest.fixture
+def unbroken(unbroken_folder, tmp_path, monkeypatch):
+    """The outcome of `long_run.COMMAND`, whose inputs are put in an empty working folder."""
+    import long_run
+
+    monkeypatch.chdir(tmp_path)
+    paths = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
+    long_run.write_inputs(tmp_path)
+    return long_run.outcome(unbroken_folder)

@@ -13,13 +13,15 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("name", entries("defense"))
-def test_every_defense_cites_its_paper_and_can_be_attacked(name):
+def test_every_defense_cites_its_paper_and_can_be_attacked(name, tmp_path):
     table = read_toml(entries("defense")[name])
     assert name == "none" or (table["paper"] and table["departures"])
     small = {
         "sr": {"model": toys.upscaler().float()},
         "diffusion": {"model": toys.denoiser().float()},
     }
+    if name.endswith("ldm"):
+        small["sr"] = {"model": toys.saved(toys.latent_parts(), tmp_path), "steps": 2}
     overrides = {stage: settings for stage, settings in small.items() if stage in table}
     for key, value in {"t": 7, "iterations": 2, "size": 12}.items():
         if key in table.get("diffusion", {}):
@@ -33,7 +35,7 @@ def test_every_defense_cites_its_paper_and_can_be_attacked(name):
         draws=1,
     )
     assert report.attacks[0].stalled == 0
-    assert not any("bpda" in mode for mode in report.attacks[0].gradients.values())
+    assert not any(mode == "bpda" for mode in report.attacks[0].gradients.values())
 
 
 def test_a_users_sampler_gets_exact_gradients_eot_and_step_losses(cli):

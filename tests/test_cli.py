@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import robeval
 from robeval.data import cifar10
-from robeval.runs.units import Worker
+from robeval.runs.worker import Worker
 
 QUICK = ("-n", 3, "--set", "diffusion.t=8", "--set", "attack.steps=2")
 MODELS = """
@@ -40,16 +40,19 @@ def test_the_default_run_breaks_the_pocket_defense(cli):
     (folder,) = Path("robeval-runs").iterdir()
     result, stored = report(folder), load_file(folder / "adversarial.safetensors")
     assert status == 0
-    assert result["format"] == 1
+    assert result["format"] == 2
     assert result["robust"]["accuracy"] <= result["clean"]["accuracy"] - 0.2
     low, high = result["robust"]["interval"]
     assert low <= result["robust"]["accuracy"] <= high
-    assert [check["passed"] for check in result["diagnostics"]] == [True] * 4
+    assert [check["name"] for check in result["diagnostics"] if not check["passed"]] == [
+        "gradient-free-attack"
+    ]
     (attack,) = result["attacks"]
     assert attack["gradients"] == {"sr": "exact", "diffusion": "surrogate (5 calls)"}
     assert f"{result['robust']['accuracy']:.1%}" in out
     assert "s per iteration per image" in out
     assert "ETA" in err
+    assert (folder / "report.html").exists()
     sample = cifar10.sample()
     assert stored["images"].dtype == torch.float32
     assert stored["ids"].tolist() == list(range(20))
@@ -77,7 +80,7 @@ def test_another_run_in_the_same_folder_is_refused_and_nothing_is_lost(cli):
     for change, cause in (
         (("--set", "diffusion.t=9"), "diffusion.t was 8, and is now 9"),
         (("--eps", "4/255"), "threat.eps"),
-        (("--attack", "null"), "attacks was ['pgd-coarse'], and is now ['null']"),
+        (("--attack", "null"), "attacks was ['ladder'], and is now ['null']"),
     ):
         status, _, err = cli("run", *QUICK, *change, "--out", "out")
         assert status == 2

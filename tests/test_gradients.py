@@ -69,7 +69,7 @@ def test_eot_is_the_mean_over_draws_under_any_budget_and_shares_the_prefix(defen
     for memory, sampler_calls in ((2**30, 72), (1, 144)):
         pipeline = view(defense, classifier, memory)
         with metered() as cost:
-            gradient = pipeline.gradient(x, LABELS, noise, Objective(cross_entropy, draws))
+            gradient = pipeline.slope(x, LABELS, noise, Objective(cross_entropy, draws)).gradient
         assert torch.allclose(gradient, expected, atol=1e-12)
         assert cost.forward_calls == {"sr": 3, "diffusion": sampler_calls, "classifier": 12}
         assert cost.backward_calls == {"sr": 3, "diffusion": 72, "classifier": 12}
@@ -204,8 +204,10 @@ def test_step_losses_are_summed_and_differentiated(classifier):
     (expected,) = torch.autograd.grad(by_hand(leaf), leaf)
     objective = Objective(lambda logits, labels: 0 * logits[:, 0], step_loss=deviation)
     for memory in (1, 2**30):
-        gradient = view(robeval.Defense(stage), classifier, memory).gradient(
-            x, LABELS, noise, objective
+        gradient = (
+            view(robeval.Defense(stage), classifier, memory)
+            .slope(x, LABELS, noise, objective)
+            .gradient
         )
         assert expected.any()
         assert torch.allclose(gradient, expected, atol=1e-14)

@@ -29,7 +29,7 @@ UPSCALING = {
     "super-resolution x8": {"scale": 8, "downscale": "nearest"},
     "super-resolution large": {"scale": 2, "downscale": "none"},
 }
-NOT_DIFFERENTIABLE = ["wavelet", "total-variation", "non-local-means", "jpeg", "bit-depth"]
+NOT_DIFFERENTIABLE = ["wavelet", "total-variation", "non-local-means", "jpeg", "bit-depth", "art"]
 EXACT = [*DIFFUSION, *UPSCALING, "module"]
 CASES = [*EXACT, *NOT_DIFFERENTIABLE, "latent-super-resolution"]
 
@@ -41,6 +41,8 @@ def stage(case, tmp_path):
         settings = DIFFUSION[case] | {"model": toys.denoiser(out_channels=6)}
     elif case in UPSCALING:
         settings = UPSCALING[case] | {"model": toys.upscaler(UPSCALING[case]["scale"])}
+    elif case == "art":
+        settings = {"preprocessor": "SpatialSmoothing"}
     elif case == "module":
         settings = {"model": toys.upscaler(1)}
     elif case == "latent-super-resolution":

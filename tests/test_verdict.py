@@ -11,22 +11,11 @@ from safetensors.torch import load_file
 from scipy import stats
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from toys import diagnostics, evaluate, noisy
 
 import robeval
 from robeval.evaluation.statistics import Accuracy, clopper_pearson
 from robeval.evaluation.verdict import Scores, strongest
-
-
-def evaluate(*arguments, **options):
-    return robeval.evaluate(*arguments, progress=False, **options)
-
-
-def diagnostics(report):
-    return {check.name: check.passed for check in report.diagnostics}
-
-
-def noisy(sigma=0.3):
-    return toys.Function(lambda x: x + sigma * torch.randn_like(x))
 
 
 @pytest.mark.parametrize(("threat", "dual"), [(robeval.Linf(0.005), 1), (robeval.L2(0.05), 2)])
@@ -63,7 +52,7 @@ class CoinFlip(nn.Module):
 def test_a_coin_flip_scores_its_own_rate_after_ten_useless_attacks(uniform):
     data = toys.images(1000, side=2, dtype=torch.float32), torch.zeros(1000)
     attacks = [robeval.PGD(steps=1, random_start=True)] * 10
-    report = evaluate(CoinFlip(uniform), data, attacks=attacks, n=1000)
+    report = evaluate(CoinFlip(uniform), data, attacks=attacks, n=1000, fallback=False)
     assert len(report.attacks) == 10
     assert report.clean.accuracy == pytest.approx(0.9, abs=0.015)
     assert report.robust.accuracy == pytest.approx(0.9, abs=0.015)
@@ -112,7 +101,12 @@ def test_a_module_that_draws_once_a_batch_still_gives_independent_draws():
 def test_results_do_not_depend_on_the_other_images():
     classifier = toys.linear_classifier()
     defense = robeval.VPSDE(model=toys.ideal_denoiser(), t=20)
-    options = {"defense": defense, "threat": robeval.Linf(0.002), "draws": 8}
+    options = {
+        "defense": defense,
+        "threat": robeval.Linf(0.002),
+        "draws": 8,
+        "attacks": "pgd-coarse",
+    }
     data = toys.labelled(classifier, 40)
     everything = evaluate(classifier, data, **options)
     few = evaluate(classifier, data, n=7, subset="lee-kim", **options)
@@ -216,7 +210,8 @@ def test_a_blind_attack_is_labelled_non_adaptive():
     report = evaluate(classifier, data, defense=noisy(0.01), attacks="pgd-blind")
     assert list(report.attacks[0].gradients.values()) == ["blind (non-adaptive)"]
     assert diagnostics(report)["adaptive-attack"] is False
-    assert all(diagnostics(evaluate(classifier, data, defense=noisy(0.01))).values())
+    adaptive = evaluate(classifier, data, defense=noisy(0.01))
+    assert False not in diagnostics(adaptive).values()
 
 
 def test_the_global_generators_are_left_as_they_were():
@@ -273,7 +268,8 @@ def test_cost_is_counted_at_the_networks():
         robeval.SuperResolution(model=toys.upscaler().float()),
         robeval.VPSDE(model=toys.ideal_denoiser(), t=20),
     )
-    report = evaluate(classifier, toys.labelled(classifier, 5), defense=defense, n=3, clean_n=5)
+    options = {"defense": defense, "attacks": "pgd-coarse", "n": 3, "clean_n": 5}
+    report = evaluate(classifier, toys.labelled(classifier, 5), **options)
     (attack,) = report.attacks
     per_attack = {"sr": 3 * 30, "diffusion": 3 * 30 * 2 * 5, "classifier": 3 * 30 * 2}
     assert attack.cost.forward_calls == attack.cost.backward_calls == per_attack

@@ -5,6 +5,9 @@ from diffusers import DDIMScheduler, UNet2DModel, VQModel
 from torch import nn
 
 import robeval
+from robeval.attacks.problem import Problem
+from robeval.defenses.defense import as_defense
+from robeval.gradients.system import System
 from robeval.hardware import Plan
 from robeval.models.diffusers_models import as_denoiser
 
@@ -130,3 +133,49 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+def mlp(classes=6, side=8):
+    """Curved enough for APGD's step control to matter."""
+    torch.manual_seed(1001)
+    layers = nn.Linear(3 * side * side, 32), nn.Tanh(), nn.Linear(32, classes)
+    layers[0].weight.data *= 8
+    layers[0].bias.data = -layers[0].weight.data.sum(1) / 2
+    return nn.Sequential(nn.Flatten(), *layers)
+
+
+def noisy(sigma=0.3):
+    return Function(lambda x: x + sigma * torch.randn_like(x))
+
+
+def sde(t=20):
+    return robeval.VPSDE(model=ideal_denoiser(), t=t)
+
+
+def evaluate(*arguments, **options):
+    return robeval.evaluate(*arguments, progress=False, **options)
+
+
+def diagnostics(report):
+    return {check.name: check.passed for check in report.diagnostics}
+
+
+def problem(attack, classifier, x, labels, threat, defense=None, memory=2**30):
+    system = System(as_defense(defense), robeval.load_classifier(classifier), x[:1], plan(memory))
+    ids, view = torch.arange(len(x)), attack.view(system)
+    return attack.aimed(Problem(x, labels[:, None], ids, threat, keyed(len(x)), system, view))
+
+
+def last_state(attack, *arguments, **options):
+    *_, (_, state) = attack.states(problem(attack, *arguments, **options))
+    return state
+
+
+def linear_optimum(classifier, x, labels, threat):
+    """Which images no attack can break."""
+    layer = classifier[-1]
+    gaps = classifier(x).gather(1, labels[:, None]) - classifier(x)
+    reach = (layer.weight[labels, None] - layer.weight).norm(
+        1 if threat.norm == "linf" else 2, dim=2
+    )
+    return (gaps >= threat.eps * reach).all(1)

@@ -15,7 +15,9 @@ from robeval.attacks.attack import SURE_MARGIN, AttackState, register_attack
 from robeval.attacks.losses import likeliest_wrong_classes, loss_named
 from robeval.attacks.problem import Problem
 from robeval.attacks.step_losses import WithStepLoss
+from robeval.cost import Workload
 from robeval.gradients.pipeline import Objective
+from robeval.gradients.system import System
 from robeval.limits import MOST_STEPS
 from robeval.threat import by_row
 
@@ -60,6 +62,10 @@ class APGD(WithStepLoss):
     def iterations(self) -> int:
         return len(self._runs()) * (self.steps + 1)
 
+    def workload(self, system: System) -> Workload:
+        second_looks = self.view(system).random * (len(checkpoints(self.steps)) + 2)
+        return super().workload(system) * (1 + second_looks / (self.steps + 1))
+
     def start(self, problem: Problem) -> AttackState:
         clean, zero = problem.clean, problem.clean.new_zeros(len(problem.clean))
         state = {"images": clean, "margin": zero - torch.inf, "done": zero.bool()}
@@ -89,22 +95,37 @@ class APGD(WithStepLoss):
                 return state | {"done": torch.ones_like(state["done"])}
             classes = torch.stack([problem.labels, state["targets"][:, rank]], dim=1)
         objective = Objective(loss_named(loss), self.draws, step_loss=self.weighted_step_loss())
+        gap, last = checkpoints(self.steps).get(position), position == self.steps
+        if problem.random and position and (gap or last):
+            # The best loss was partly luck. On this iteration's draws it meets the point fairly.
+            again = problem.slope(state["best"], iteration, objective, classes)
+            state = state | {
+                "best_loss": again.loss + again.step_loss,
+                "best_gradient": again.gradient,
+            }
         slope = problem.slope(state["point"], iteration, objective, classes)
-        state = _strongest_kept(state, problem.margins(slope.logits).mean(1), problem.decisive)
         state = _best_kept(state, slope.loss + slope.step_loss, slope.gradient, first=not position)
+        if not problem.random:
+            state = _strongest_kept(state, state["point"], slope.logits, problem)
+        elif last:
+            logits = problem.logits(state["best"], "choice", self.draws)
+            state = _strongest_kept(state, state["best"], logits, problem)
         gradient = slope.gradient
-        if gap := checkpoints(self.steps).get(position):
+        if gap:
             state = _checked(state, gap)
             gradient = state["best_gradient"].where(by_row(state["halved"]), gradient)
         return _moved(state, gradient, _MOMENTUM if position else 1, problem)
 
 
-def _strongest_kept(state: AttackState, margin: Tensor, decisive: bool) -> AttackState:
+def _strongest_kept(
+    state: AttackState, images: Tensor, logits: Tensor, problem: Problem
+) -> AttackState:
     """By the margin, which runs with different losses have in common."""
+    margin = problem.margins(logits).mean(1)
     return state | {
-        "images": state["point"].where(by_row(margin > state["margin"]), state["images"]),
+        "images": images.where(by_row(margin > state["margin"]), state["images"]),
         "margin": margin.maximum(state["margin"]),
-        "done": (margin > SURE_MARGIN) & decisive,
+        "done": (margin > SURE_MARGIN) & problem.decisive,
     }
 
 

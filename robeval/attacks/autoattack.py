@@ -24,7 +24,7 @@ _SILENT = logging.Logger("auto-attack", logging.CRITICAL)
 @register_attack("autoattack")
 class AutoAttack(WholeAttack):
     """On a random model the package returns a lucky iterate or the clean image, and skips images
-    that fail by chance. So its runs' best-loss points are candidates too, and none is skipped.
+    that fail by chance. So its best-loss and last points are candidates too, and none is skipped.
     """
 
     version: Literal["standard", "rand"] = "standard"
@@ -39,7 +39,7 @@ class AutoAttack(WholeAttack):
         view = self.view(system)
         gradient, query = view.workload(1, gradient=True), view.workload(1)
         run = gradient * ((self.steps + 1) * (self.draws if view.random else 1))
-        checks = query * (3 + _CHOOSING_DRAWS)
+        checks = query * (3 + 2 * _CHOOSING_DRAWS)
         if self.version == "rand":
             return (run + checks) * 2 + checks
         targets = min(self.targets, view.response.shape[1] - 1)
@@ -130,7 +130,7 @@ def _keep_best_points(apgd: Any, clean: Tensor, kept: list[tuple[Tensor, Tensor]
     def recorded(images: Tensor, labels: Tensor) -> Any:
         result = single_run(images, labels)
         rows = [(clean == image).flatten(1).all(1).nonzero()[0, 0] for image in images]
-        kept.append((torch.stack(rows), result[0].detach()))
+        kept.extend((torch.stack(rows), x) for x in (result[0].detach(), apgd.model.latest))
         return result
 
     apgd.attack_single_run = recorded

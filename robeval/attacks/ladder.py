@@ -83,11 +83,12 @@ class Ladder(PGD):
     loss: Literal["cross-entropy", "margin", "dlr"] = "margin"
     step_size: StepSize = "eps"
     final_step_size: StepSize | None = "eps/16"
-    momentum: float = Field(default=0.8, ge=0, le=1)
+    momentum: float = Field(default=0.85, ge=0, le=1)
     normalise_draws: bool = True
     gradient: Modes = "surrogate"
     coarse_calls: PositiveInt = 5
     true_output: bool = False
+    extrapolate: bool = True
 
     length = "at most"
 
@@ -161,6 +162,8 @@ class Ladder(PGD):
             price = steps * rungs.gradient_calls(plan.fineness, draws) + self._assessing_calls(
                 rungs, problem
             )
+            if plan.kind == "restart":
+                price += rungs.forward_calls(rungs.view(nth_round(0).fineness), draws)
             wanting = ~state["broken"] & (state["spent"] + price <= _LARGEST_SHARE * budget)
             if plan.kind == "polish" and problem.random:
                 wanting &= state["sureness"] > -_SURELY
@@ -235,7 +238,7 @@ class Ladder(PGD):
 
 def _best_kept(state: AttackState, margins: Tensor, problem: Problem) -> AttackState:
     margin = margins.mean(1)
-    spread = margins.std(1) if problem.random else torch.zeros_like(margin)
+    spread = margins.std(1) if margins.shape[1] > 1 else torch.zeros_like(margin)
     better = margin > state["margin"]
     sureness = margin / (spread + SURE_MARGIN / _SURELY)
     broken = state["broken"] | better & (sureness > _SURELY) & (problem.random or problem.decisive)

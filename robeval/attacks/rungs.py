@@ -15,8 +15,8 @@ from robeval.threat import unit_length
 
 # Each climb doubles the coarse solve's calls, and this one goes to exact.
 _TOP = 3
-# On the same noise, useful coarse solves reach 0.3 and more; the continuous adjoint about 0.1.
-_LEAST_COSINE = 0.15
+# With the true output, useful coarse solves reach 0.8 and more; the identity about 0.2.
+_LEAST_COSINE = 0.4
 _IMAGES_A_PROBE = 32
 
 
@@ -34,8 +34,12 @@ class Rungs:
                 k: "exact" if m == "surrogate" and k not in masked else m for k, m in modes.items()
             }
         calls = max(round(self.main.coarse_calls * fineness * 2**self.climbed), 1)
+        true_output |= self.main.true_output
         return GradientChoice(
-            gradient=modes, coarse_calls=calls, true_output=true_output or self.main.true_output
+            gradient=modes,
+            coarse_calls=calls,
+            true_output=true_output,
+            extrapolate=self.main.extrapolate,
         )
 
     def view(self, fineness: float, true_output: bool = False) -> Pipeline:
@@ -52,9 +56,11 @@ class Rungs:
     def _calls(self, workload: Workload) -> float:
         return workload.forward[self._dearest] + workload.backward[self._dearest]
 
-    def gradient_calls(self, fineness: float, draws: int) -> float:
+    def gradient_calls(self, fineness: float, draws: int, true_output: bool = False) -> float:
         """Recomputing is left out, so that the plan does not change what a budget buys."""
-        return self._calls(self.view(fineness).workload(draws, gradient=True, recomputing=False))
+        return self._calls(
+            self.view(fineness, true_output).workload(draws, gradient=True, recomputing=False)
+        )
 
     def forward_calls(self, view: Pipeline, draws: int) -> float:
         return self._calls(view.workload(draws))
@@ -67,17 +73,18 @@ def lowest_useful_rungs(rungs: Rungs, problem: Problem, pool: float) -> tuple[Ru
     price = len(own.clean) * top.gradient_calls(1, 1)
     if rungs.view(1).gradient_modes == top.view(1).gradient_modes or price > pool / 2:
         return rungs, 0
-    # Gradients on two different draws are nearly at right angles, so both must meet the same one.
+    # Both gradients must meet the same noise and the same output: a classifier's gradients at two
+    # slightly different images can be at right angles.
     following = system if system.known_noise else system.with_known_noise
 
     def direction(candidate: Rungs) -> Tensor:
-        view = following.view(candidate.choice(1))
+        view = following.view(candidate.choice(1, true_output=True))
         slope = view.slope(own.clean, own.labels, own.noise.child("rungs"), Objective(margin))
         return unit_length(slope.gradient)
 
     exact = direction(top)
     while rungs.climbed < _TOP:
-        price += len(own.clean) * rungs.gradient_calls(1, 1)
+        price += len(own.clean) * rungs.gradient_calls(1, 1, true_output=True)
         # An image whose exact gradient is zero counts on neither side.
         if (direction(rungs) * exact).sum() >= _LEAST_COSINE * exact.square().sum():
             break

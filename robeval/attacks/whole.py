@@ -23,11 +23,13 @@ class AttackedModel(nn.Module):
         self.problem, self.draws = problem, draws if problem.random else 1
         self.noise = CallNoise(int(problem.noise.keys[0]))
         self.queries = self.gradients = 0
+        self.latest = problem.clean
         # Libraries take the device from the first parameter.
         self.anchor = nn.Parameter(problem.clean.new_zeros(1), requires_grad=False)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
+        self.latest = images.detach()
         self.queries += len(images)
         self.gradients += len(images) * wants_gradient(images)
         known, view = self.problem.known_noise, self.problem.view

@@ -11,6 +11,9 @@ from robeval.defenses.diffusion import Diffusion, clean_estimate, implied_noise
 from robeval.defenses.stage import Stage, State
 from robeval.noise import Noise
 
+# Extrapolation goes with calls that crowd towards the end, where the fine detail is settled.
+_CROWDING = 1.5
+
 
 class LinearDiffusion(Diffusion):
     """Subclasses write `move`, and get a coarse form for nothing."""
@@ -32,8 +35,19 @@ class LinearDiffusion(Diffusion):
             return None
         edges = [round(call * len(levels) / calls) for call in range(calls + 1)]
         strides = {levels[a]: self._stride(range(a, b)) for a, b in pairwise(edges)}
-        shared = {key: getattr(self, key) for key in Diffusion.model_fields}
-        return CoarseSolve(**shared, strides=strides, same_noise=same_noise)
+        return CoarseSolve(**self.part(Diffusion).values(), strides=strides, same_noise=same_noise)
+
+    def extrapolated(self, calls: int, same_noise: bool) -> Stage | None:
+        if not isinstance(coarse := self.coarse(calls, same_noise), CoarseSolve):
+            return coarse
+        levels = self.levels()
+        left = ((1 - call / calls) ** _CROWDING for call in range(calls + 1))
+        edges = sorted({round(len(levels) * (1 - share)) for share in left})
+        strides = {
+            levels[a]: self._stride(range(a, b), levels[edges[k - 1]] if k else None)
+            for k, (a, b) in enumerate(pairwise(edges))
+        }
+        return coarse.replace(strides=strides)
 
     def _follows_move(self) -> bool:
         """A subclass that changes more than `move` does things that a coarse solve would miss."""
@@ -44,24 +58,31 @@ class LinearDiffusion(Diffusion):
             getattr(kind, name) is getattr(Diffusion, name) for name in kept
         )
 
-    def _stride(self, positions: range) -> "Stride":
+    def _stride(self, positions: range, earlier_level: int | None = None) -> "Stride":
         """Take the steps on basis vectors, which leaves the weight of each term in the result."""
         levels = self.levels()[positions.start : positions.stop]
-        v, predicted_noise, *draws = torch.eye(2 + len(levels), dtype=torch.float64)
-        held = clean_estimate(v, predicted_noise, self.alpha_bar(levels[0]))
+        v, predicted_noise, earlier, *draws = torch.eye(3 + len(levels), dtype=torch.float64)
+        first = clean_estimate(v, predicted_noise, alpha_bar := self.alpha_bar(levels[0]))
+        trend = (first - earlier) / (earlier_level - levels[0]) if earlier_level else 0
         for level, z in zip(levels, draws, strict=True):
-            v = self.move(v, implied_noise(v, held, self.alpha_bar(level)), z, level)
-        state_weight, prediction_weight, *weights = v.tolist()
-        return Stride(state_weight, prediction_weight, dict(zip(positions, weights, strict=True)))
+            clean = first + (levels[0] - level) * trend
+            v = self.move(v, implied_noise(v, clean, self.alpha_bar(level)), z, level)
+        state, prediction, past, *weights = v.tolist()
+        return Stride(
+            state, prediction, past, dict(zip(positions, weights, strict=True)), alpha_bar
+        )
 
 
 @dataclass(frozen=True)
 class Stride:
-    """Several fine steps as one, with the clean estimate of the first held throughout."""
+    """Several fine steps as one, whose clean estimate is held or moves on along a line."""
 
     state_weight: float
     prediction_weight: float
+    earlier_weight: float
+    """That of the clean estimate of the stride before."""
     noise_weights: dict[int, float]
+    alpha_bar: float
 
 
 class CoarseSolve(Diffusion):
@@ -76,9 +97,12 @@ class CoarseSolve(Diffusion):
         return noise
 
     def step(self, state: State, context: Tensor, level: int, noise: Noise) -> State:
-        (v,), stride = state, self.strides[level]
-        weights = stride.noise_weights
+        (v, *earlier), stride = state, self.strides[level]
+        weights, predicted_noise = stride.noise_weights, self.model(v, level)
         if not self.same_noise:
             weights = {min(weights): sum(weight**2 for weight in weights.values()) ** 0.5}
         z = sum(w * noise.child(position).normal(v) for position, w in weights.items() if w)
-        return (stride.state_weight * v + stride.prediction_weight * self.model(v, level) + z,)
+        following = stride.state_weight * v + stride.prediction_weight * predicted_noise + z
+        if stride.earlier_weight:
+            following = following + stride.earlier_weight * earlier[0]
+        return following, clean_estimate(v, predicted_noise, stride.alpha_bar)

@@ -109,6 +109,10 @@ class Stage(Settings):
         """A cheap form of this stage with about `calls` network calls, if it has one."""
         return None
 
+    def extrapolated(self, calls: int, same_noise: bool) -> "Stage | None":
+        """A second-order coarse form, or else the plain one."""
+        return self.coarse(calls, same_noise)
+
     def surrogate(self) -> "Stage | None":
         """A differentiable likeness of this stage, if it has one."""
         return None if self.stand_in is None else ModuleStage(model=self.stand_in)

@@ -127,7 +127,9 @@ def premise_measures(
 
 def premises(stage: str, measures: Measures) -> Premises:
     """An image that no attack moved has no gain, and is left out of that mean."""
-    means: dict[str, Any] = {key: rows.nanmean(0).nan_to_num().tolist() for key, rows in measures.items()}
+    means: dict[str, Any] = {
+        key: rows.nanmean(0).nan_to_num().tolist() for key, rows in measures.items()
+    }
     curved = min(means["remainders"]) > 0
     order = np.polyfit(np.log(SCALES), np.log(means["remainders"]), 1)[0] if curved else None
     return Premises(stage=stage, scales=list(SCALES), remainder_order=order, **means)

@@ -63,7 +63,7 @@ def paired_interval(differences: ArrayLike) -> tuple[float, float]:
 
 def chance_of_fall(before: ArrayLike, after: ArrayLike, draws: int) -> float:
     """The exact one-sided p-value of a fall in per-image accuracies, by flipping their signs."""
-    falls = np.rint(draws * np.subtract(before, after)).astype(int)
+    falls = np.rint(draws * (np.asarray(before) - np.asarray(after))).astype(int)
     chances = np.ones(1)
     for size in np.abs(falls[falls != 0]):
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2

@@ -14,6 +14,8 @@ _MOST_ROWS = {"cpu": 256, "cuda": 2048}
 # Work units are small, so that they spread over workers, yet fill a batch with two draws.
 _UNIT_BYTES = {"cpu": 2**26, "cuda": 2**31}
 _LARGEST_UNIT = 256
+# What a step costs however small its batch, as the activations that would take as long.
+CALL_BYTES = {"cpu": 2**20, "cuda": 2**31}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class GradientChoice(Settings):
     """Network calls of a sampler's coarse form, in `surrogate` mode."""
     true_output: bool = True
     """Run the real sampler too, and pull its loss back through the coarse form."""
+    extrapolate: bool = False
+    """Extrapolate the coarse form's clean estimate between calls, instead of holding it."""
 
     @field_validator("gradient", mode="before")
     @classmethod
@@ -78,7 +80,8 @@ class GradientChoice(Settings):
     def _surrogate(self, stage: Stage, same_noise: bool) -> tuple[Stage, str] | None:
         if substitute := stage.surrogate():
             return PulledBack(real=stage, substitute=substitute), "surrogate"
-        if not (coarse := stage.coarse(self.coarse_calls, same_noise)):
+        form = stage.extrapolated if self.extrapolate else stage.coarse
+        if not (coarse := form(self.coarse_calls, same_noise)):
             return None
         label = f"surrogate ({coarse.forward_steps} calls)"
         return (PulledBack(real=stage, substitute=coarse) if self.true_output else coarse), label

@@ -15,7 +15,7 @@ from robeval.gradients.traits import MISLEADING
 from robeval.gradients.wrappers import PulledBack
 from robeval.hardware import Plan
 from robeval.models.network import Network, name_networks
-from robeval.models.unsquashing import unsquashed
+from robeval.models.unsquashing import are_probabilities, unsquashed
 
 
 class System:
@@ -36,6 +36,7 @@ class System:
         self.example, self.plan, self.known_noise = example, plan, known_noise
         self._views: dict[str, Pipeline] = {}
         self._last: dict[str, Stage] = {}
+        self._same_classes = True
         if classifier is not None:
             name_networks(classifier, CLASSIFIER)
             self._last[CLASSIFIER] = ModuleStage(model=classifier)
@@ -48,15 +49,17 @@ class System:
             images = self.real.traits[CLASSIFIER].example
             if (opened := unsquashed(self.classifier, images)) is not self.classifier:
                 self._last, self._views = {CLASSIFIER: ModuleStage(model=opened)}, {}
+                # A softmax keeps the top class. A saturated tanh or sigmoid makes ties.
+                self._same_classes = are_probabilities(self.real.response)
 
     @cached_property
     def with_known_noise(self) -> "System":
         system = System(self.defense, self.classifier, self.example, self.plan, known_noise=True)
-        system._last = self._last
+        system._last, system._same_classes = self._last, self._same_classes
         return system
 
     def view(self, choice: GradientChoice) -> Pipeline:
-        key = repr((choice.modes(), choice.coarse_calls, choice.true_output))
+        key = repr((choice.modes(), choice.coarse_calls, choice.true_output, choice.extrapolate))
         if key not in self._views:
             self._views[key] = self._view(choice)
         return self._views[key]
@@ -75,7 +78,7 @@ class System:
             modes,
             # A stage that runs without a graph hides its size from the view's own probe.
             row_limit=self.real.batching.forward_rows if view else 0,
-            faithful=len(view) == len(stages) and all(kept),
+            faithful=len(view) == len(stages) and all(kept) and self._same_classes,
             keyed_by_row=self.known_noise,
         )
 

@@ -40,6 +40,11 @@ class Network(nn.Module):
             )
         if len(images) == 1 and output.ndim in (1, 3):  # The module ends in `.squeeze()`.
             output = output[None]
+        if len(images) > 1 and len(output) != len(images):
+            raise InputError(
+                f"'{self.source}' gave {len(output)} rows for {len(images)} images. "
+                "Make it return a row for each image."
+            )
         # A view, so that the hook never lands on a tensor that the caller owns.
         output = output.to(images.dtype).view_as(output)
         count_call(self.stage, output)

@@ -20,6 +20,7 @@ from robeval.evaluation.diagnostics import AGREEMENT, DEAR, NO_WHITE_BOX, RIVALS
 from robeval.evaluation.findings import cheap_square
 from robeval.evaluation.report import Diagnostic
 from robeval.evaluation.verdict import correct_shares, predicted
+from robeval.gradients.batching import CALL_BYTES
 from robeval.gradients.choice import GradientChoice, Mode
 from robeval.gradients.pipeline import Objective
 from robeval.hardware import arithmetic
@@ -34,7 +35,7 @@ from robeval.threat import Linf, Threat, unit_length
 
 BUDGET_SHARE = 0.1
 _LEAST_IMAGES, _MOST_IMAGES = 2, 16
-_VERDICT_DRAWS = 2
+_VERDICT_DRAWS, _QUERIES = 2, 500
 _SHORT_PGD = PGD(steps=20, loss="margin", momentum=0.75, normalise_draws=True)
 
 
@@ -84,20 +85,29 @@ class Checks:
 
     def _planned(self, spent: Workload) -> Iterator[tuple[str, Check | str, int]]:
         """Each check and its number of images, or the reason why it does not run."""
-        manifest, work = self.job.manifest, self.job.system.work
+        manifest = self.job.manifest
         most = min(len(manifest.units[0]), _MOST_IMAGES)
-        least = min(most, _LEAST_IMAGES)
-        left = torch.inf if manifest.spec["thorough"] else BUDGET_SHARE * work(spent)
+        counts = range(min(most, _LEAST_IMAGES), most + 1)
+        whole = sum(self._price(spent * (1 / len(manifest.ids)), len(u)) for u in manifest.units)
+        left = torch.inf if manifest.spec["thorough"] else BUDGET_SHARE * whole
         for position, name in enumerate(DEAR):
             check, count = self._check(name), 0
             if isinstance(check, Check):
-                cost = max(work(check.workload), 1)
-                count = int(min(max(left / (len(DEAR) - position) / cost, least), most))
-                if count * cost > left:
+                prices = {n: self._price(check.workload, n) for n in counts}
+                share = left / (len(DEAR) - position)
+                count = max((n for n in counts if prices[n] <= share), default=counts[0])
+                if prices[count] > left:
                     check = "It would cost over a tenth of the run. Add --thorough."
                 else:
-                    left -= count * cost
+                    left -= prices[count]
             yield name, check, count
+
+    def _price(self, workload: Workload, images: int) -> float:
+        steps = sum(workload.forward.values()) + sum(workload.backward.values())
+        return (
+            images * self.job.system.work(workload)
+            + steps * CALL_BYTES[self.job.example.device.type]
+        )
 
     def _check(self, name: str) -> Check | str:
         system, knowledge = self.job.system, self.job.manifest.knowledge
@@ -116,7 +126,11 @@ class Checks:
             return "The run has such an attack."
         if kind == "blind" and not system.defense.stages:
             return "There is no defense to be blind to."
-        attack = _SHORT_PGD.replace(gradient="blind") if kind == "blind" else cheap_square(system)
+        attack = (
+            _SHORT_PGD.replace(gradient="blind")
+            if kind == "blind"
+            else cheap_square(system).replace(steps=_QUERIES)
+        )
         try:
             return self._attacking(attack, partial(self._rival, kind, attack))
         except InputError:

@@ -128,7 +128,9 @@ class Job:
         digest = self.manifest.spec["data"]["sha256"]
         if len(stored.ids) != len(self.ids):
             digest = self._digest(self.dataset.choose(self.subset, len(stored.ids)))
-        return None if digest == stored.spec["data"]["sha256"] else "its images or labels differ"
+        if digest != stored.spec["data"]["sha256"]:
+            return "its images or labels differ"
+        return None if stored.responds_like(self.manifest) else "its models gave other outputs"
 
     def check_folder(self, folder: Path) -> Manifest | None:
         """The stored run, if there is one. Anything that this job would spoil is refused."""

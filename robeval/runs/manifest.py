@@ -41,7 +41,7 @@ class Manifest(BaseModel):
         return [image_id for unit in self.units for image_id in unit]
 
     def obstacle(self, wanted: "Manifest") -> str | None:
-        """Why this run cannot grow into the wanted one, its images' contents aside."""
+        """Why this run cannot grow into the wanted one, going by its settings."""
         if self.kind != wanted.kind:
             return f"it is from robeval {self.kind}"
         for key in self.spec | wanted.spec:
@@ -53,10 +53,11 @@ class Manifest(BaseModel):
         if not set(self.ids) <= set(wanted.ids):
             remedy = "a multiple of that" if self.spec["subset"] == "spread" else "more"
             return f"n was {self.spec['n']}, and is now {wanted.spec['n']}; it can be {remedy}"
-        pairs = zip(self.response or [], wanted.response or [], strict=False)
-        if not all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs):
-            return "its models gave other outputs"
         return None
+
+    def responds_like(self, wanted: "Manifest") -> bool:
+        pairs = zip(self.response or [], wanted.response or [], strict=False)
+        return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)
 
     def grown(self, wanted: "Manifest") -> "Manifest":
         """The wanted run, with the stored units and rows where they were."""

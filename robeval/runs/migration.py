@@ -12,7 +12,9 @@ def migrated(stored: dict[str, Any], unit_facts: dict[str, dict[str, Any]]) -> d
     """Format 1 as format 2. `unit_facts` holds those of each attack's first unit."""
     spec = stored["spec"]
     attacks = [
-        {"target": None} | (_PGD_GAINED if "step_loss" in attack else {}) | attack
+        {"target": None, "extrapolate": False}
+        | (_PGD_GAINED if "step_loss" in attack else {})
+        | attack
         for attack in spec["attacks"]
     ]
     knowledge = {}

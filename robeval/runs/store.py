@@ -68,7 +68,7 @@ class Store:
     @contextmanager
     def claimed(self, name: str, wait: bool = True) -> Iterator[bool]:
         """Whether this process has `name` to itself. The system frees a dead process's claims."""
-        lock = FileLock(self.folder / ".locks" / name.replace("/", "-"), blocking=wait)
+        lock = FileLock(self.folder / ".locks" / f"{name.replace('/', '-')}.lock", blocking=wait)
         with self._writing(self.folder):
             (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
             with suppress(Timeout):
