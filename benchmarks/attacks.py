@@ -1,4 +1,4 @@
-"""Plot robust accuracy against seconds for the ladder and its rivals, on the same images and verdict.
+"""Plot robust accuracy against seconds for the ladder and its rivals, under one verdict.
 
 Each rival is cut down to a multiple of the ladder's time. Every attack is a run folder of its own,
 so the command resumes. Results that are too dear to repeat are read from --stored.

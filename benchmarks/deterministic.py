@@ -1,4 +1,4 @@
-"""robeval's attacks beside AutoAttack `standard`, called directly, on a classifier with no defense."""
+"""robeval's attacks beside AutoAttack `standard`, called directly, on a bare classifier."""
 
 import argparse
 import time

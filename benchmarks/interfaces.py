@@ -83,17 +83,15 @@ def main():
     rounds = [
         {name: (way(1), way(1 + options.steps)) for name, way in ways.items()} for _ in range(3)
     ]
-    print(
-        "| Interface | ms a gradient an image | Against native | Fixed cost, in gradients |\n|---|---|---|---|"
-    )
+    print("| Interface | ms a gradient an image | Against native | Fixed cost, in gradients |")
+    print("|---|---|---|---|")
     native = None
     for name in ways:
         short, long = (min(times[name][k] for times in rounds) for k in (0, 1))
         step = (long - short) / options.steps
         native = native or step
-        print(
-            f"| {name} | {1000 * step / options.n:.1f} | {step / native - 1:+.0%} | {max(short / step - 1, 0):.1f} |"
-        )
+        each, fixed = 1000 * step / options.n, max(short / step - 1, 0)
+        print(f"| {name} | {each:.1f} | {step / native - 1:+.0%} | {fixed:.1f} |")
     for command in ("--help", "list"):
         run = partial(
             subprocess.run, [sys.executable, "-m", "robeval", command], capture_output=True

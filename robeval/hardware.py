@@ -18,6 +18,7 @@ Precision = Literal["float32", "tf32", "bfloat16"]
 # Temporaries and fragmentation come on top of the graphs that the budget pays for.
 _SHARE_OF_FREE_MEMORY = 0.6
 _MEMORY_GRAIN = 2**28
+_REFUSALS = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
 
 
 class Plan(Settings):
@@ -61,7 +62,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """Also behind an error that explains it."""
     if error is None:
         return False
-    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    refused = isinstance(error, RuntimeError) and any(text in str(error) for text in _REFUSALS)
     direct = refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
     return direct or is_out_of_memory(error.__cause__)
 

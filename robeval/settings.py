@@ -95,7 +95,11 @@ def described(value: Any) -> Any:
 
 def _name_of(value: Any) -> Any:
     if inspect.isfunction(value) or inspect.isclass(value):
-        return {"function": value.__name__, "code_sha256": definition_digest(value)}
+        named = {"function": value.__name__, "code_sha256": definition_digest(value)}
+        # A function made by another can differ in these alone.
+        bound = inspect.getclosurevars(value).nonlocals if inspect.isfunction(value) else {}
+        plain = {k: repr(v) for k, v in bound.items() if isinstance(v, int | float | str | tuple)}
+        return named | ({"closure": plain} if plain else {})
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 

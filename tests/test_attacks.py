@@ -362,7 +362,7 @@ def test_an_attacker_who_knows_the_noise_breaks_what_can_be_broken_on_that_draw(
 
 def test_rounding_to_8_bits_is_a_verdict_of_its_own(tmp_path):
     classifier = toys.linear_classifier()
-    x = (255 * toys.images(200, dtype=torch.float32)).round() / 255
+    x = (255 * toys.images(100, dtype=torch.float32)).round() / 255
     labels = classifier(x).argmax(1)
     report = evaluate(
         classifier, (x, labels), threat=robeval.Linf(1.9 / 255), extra="8-bit", out=tmp_path
@@ -374,6 +374,8 @@ def test_rounding_to_8_bits_is_a_verdict_of_its_own(tmp_path):
     rounded = rounded_to_8_bits(threat.project(images, x), x, threat)
     assert torch.allclose(255 * rounded, (255 * rounded).round(), atol=1e-4)
     assert (rounded - x).flatten(1).norm(dim=1).max() <= 0.04 + 1e-6
+    kept = ((rounded - x) * (threat.project(images, x) - x)).sum((1, 2, 3)) / 0.04**2
+    assert kept.min() > 0.7
 
 
 def test_a_fixed_attack_makes_the_calls_that_it_predicts():

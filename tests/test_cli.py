@@ -48,7 +48,10 @@ def test_the_default_run_breaks_the_pocket_defense(cli):
         "gradient-free-attack"
     ]
     (attack,) = result["attacks"]
-    assert attack["gradients"] == {"sr": "exact", "diffusion": "surrogate (5 calls)"}
+    assert attack["gradients"] == {
+        "sr": "exact",
+        "diffusion": "surrogate (3 calls) to surrogate (5 calls)",
+    }
     assert f"{result['robust']['accuracy']:.1%}" in out
     assert "s per iteration per image" in out
     assert "ETA" in err

@@ -52,6 +52,15 @@ def test_the_usual_key_names(keys, tmp_path):
     assert load_data(tmp_path / "a.npz").labels.tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_csv_and_a_spec_as_windows_saves_them(cli, encoding):
+    Image.new("RGB", (32, 32)).save("é 1.jfif", "JPEG")
+    Path("labels.csv").write_bytes("sep=;\r\nFile;Label\r\né 1.jfif;3\r\n;\r\n".encode(encoding))
+    Path("spec.toml").write_bytes('data = "labels.csv"\r\ndefense = "none"\r\n'.encode(encoding))
+    assert cli("run", "spec.toml", "--attack", "null", "--out", "out")[0] == 0
+    assert [(i.file, i.label) for i in robeval.load_report("out").images] == [("é 1.jfif", 3)]
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)
@@ -95,7 +104,7 @@ def files(cli):
     Path("large.toml").touch()
     os.truncate("large.toml", 2**21)
     Path("typo.toml").write_text("selection_drws = 3")
-    Path("utf16.toml").write_text("n = 3", encoding="utf-16")
+    Path("ansi.toml").write_text('data = "é"', encoding="cp1252")
     Path("models.py").write_text(MODELS)
 
 
@@ -119,7 +128,8 @@ def files(cli):
         ("--workers|9999", "1024"),
         ("large.toml", "limit of 1 MiB"),
         ("typo.toml", "Did you mean 'selection_draws'"),
-        ("utf16.toml", "UTF-8"),
+        ("ansi.toml", "UTF-8"),
+        ("--attack|foolbox:L2PGD", "an L2 attack"),
         ("--shard|3/2", "like 2/8"),
         ("--extra|8bit", "'8-bit'"),
         ("--set|attack.target=10", "0 to 9"),

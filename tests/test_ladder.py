@@ -4,7 +4,7 @@ import toys
 from toys import evaluate
 
 import robeval
-from robeval.attacks.ladder import Clock
+from robeval.attacks.rounds import Clock
 from robeval.cost import metered
 
 
@@ -50,7 +50,7 @@ class Misleading(robeval.VPSDE):
         return robeval.Defense(toys.Function(lambda x: 1 - x)).stages["function"]
 
 
-@pytest.mark.parametrize(("least", "mode"), [(1, "(5 calls)"), (20, "(20 calls)"), (99, "exact")])
+@pytest.mark.parametrize(("least", "mode"), [(1, "(3 calls)"), (12, "(12 calls)"), (99, "exact")])
 def test_it_climbs_past_a_useless_coarse_gradient(least, mode):
     classifier, attack = toys.linear_classifier(), robeval.Ladder(steps=40)
     defense = Misleading(model=toys.ideal_denoiser(), t=24, least_calls=least)
@@ -72,7 +72,7 @@ def test_a_sampler_with_no_coarse_form_gets_enough_exact_gradients():
     )
     attack, (x, labels) = robeval.Ladder(), toys.labelled(classifier, 2)
     problem = toys.problem(attack, classifier, x, labels, robeval.Linf(0.001), defense)
-    assert Clock.of(attack.start(problem)).pool == 2 * 80 * 200
+    assert Clock.of(attack.start(problem)).pool == 2 * 100 * 200
 
 
 def test_it_resumes_from_any_state():

@@ -54,7 +54,7 @@ GALLERY = {
 def test_default_settings_break_it(name):
     defense, before, after = GALLERY[name]
     classifier = nn.Sequential(*filter(None, [before, toys.linear_classifier(), after]))
-    x = toys.images(12, dtype=torch.float32)
+    x = (255 * toys.images(12, dtype=torch.float32)).round() / 255
     labels = robeval.DefendedModel(defense, classifier, eot=8)(x).argmax(1)
     report = evaluate(classifier, (x, labels), defense=defense, threat=THREAT)
     assert report.clean.accuracy > 0.7
@@ -153,3 +153,51 @@ def test_faults_of_the_model_are_flagged():
     for name, (classifier, own_labels) in cases.items():
         report = evaluate(classifier, (x, own_labels), attacks=robeval.PGD(steps=10))
         assert [key for key, passed in diagnostics(report).items() if passed is False] == [name]
+
+
+def test_rounding_beside_a_small_smooth_branch_is_found_on_8_bit_images():
+    rounded, smooth = toys.linear_classifier(), toys.mlp(classes=2)
+    classifier = Function(lambda x: rounded((255 * x).round() / 255) + 0.001 * smooth(x))
+    x = (255 * toys.images(8, dtype=torch.float32)).round() / 255
+    report = evaluate(classifier, (x, classifier(x).argmax(1)), threat=THREAT)
+    assert (diagnostics(report)["gradient:classifier"], report.robust.accuracy) == (False, 0)
+
+
+def test_masking_that_the_probe_image_does_not_show_still_gets_a_fallback(tmp_path):
+    linear = toys.linear_classifier()
+    x, labels = toys.labelled(linear, 8)
+    classifier = Function(
+        lambda y: linear(torch.where((y - x[0]).abs().amax((1, 2, 3), True) < 0.2, y, y.detach()))
+    )
+    for _ in range(2):
+        report = evaluate(classifier, (x, labels), threat=THREAT, out=tmp_path)
+        assert [attack.name for attack in report.attacks] == ["ladder", "square-fallback"]
+        assert (report.attacks[0].stalled, report.robust.accuracy) == (7, 0)
+
+
+def test_a_branch_that_only_sometimes_leaves_torch_and_a_change_of_channels():
+    def sometimes(x):
+        return torch.from_numpy(x.numpy()) if torch.rand(()) < 0.2 else x
+
+    linear, attack = toys.linear_classifier(), robeval.PGD(steps=8)
+    grey = nn.Sequential(nn.Conv2d(1, 3, 1, bias=False), linear)
+    nn.init.ones_(grey[0].weight)
+    for function, classifier in ((sometimes, linear), (lambda x: rounding(x.mean(1, True)), grey)):
+        x, defense = toys.images(6, dtype=torch.float32), Function(function)
+        options = {"defense": defense, "threat": THREAT, "attacks": attack, "fallback": False}
+        report = evaluate(classifier, (x, classifier(function(x)).argmax(1)), **options)
+        assert (report.attacks[0].gradients, report.robust.accuracy) == ({"function": "bpda"}, 0)
+
+
+@pytest.mark.parametrize(
+    ("attack", "settings", "failing"),
+    [
+        ("pgd-eot", {"steps": 2, "target": "least-likely"}, "adaptive-attack"),
+        ("torchattacks:Square", {"n_queries": 5}, "adaptive-attack"),
+        ("diffattack", {"steps": 1, "draws": 1, "gradient": "adjoint"}, "step-loss"),
+    ],
+)
+def test_an_attack_that_is_less_than_it_seems_is_flagged(attack, settings, failing):
+    classifier, attack = toys.mlp(), robeval.load_attack(attack, settings)
+    report = evaluate(classifier, toys.labelled(classifier, 4), defense=toys.sde(3), attacks=attack)
+    assert diagnostics(report)[failing] is False

@@ -48,7 +48,7 @@ def run(pytester, request):
 def test_an_unrelated_run_imports_no_torch(pytester, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     pytester.makepyfile(
-        "import sys\ndef test(robeval_is='robeval' in sys.modules): assert robeval_is and 'torch' not in sys.modules"
+        "from sys import modules as m\ndef test(): assert 'robeval' in m and 'torch' not in m"
     )
     installed = request.config.pluginmanager.has_plugin("robeval")
     plugin = () if installed else ("-p", "robeval.integrations.pytest_plugin")

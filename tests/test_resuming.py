@@ -166,7 +166,7 @@ def test_other_weights_images_or_fewer_images_are_refused(tmp_path):
     with pytest.raises(robeval.InputError, match="images or labels differ"):
         evaluate(classifier, (x.flip(3), labels), **options)
     classifier[1].bias.data += 1e-6
-    with pytest.raises(robeval.InputError, match="classifier.weights_sha256"):
+    with pytest.raises(robeval.InputError, match=r"classifier\.weights_sha256"):
         evaluate(classifier, (x, labels), **options)
     assert robeval.load_report(tmp_path).clean.n == 4
 
@@ -196,3 +196,28 @@ def test_too_little_memory_for_one_image_is_said():
     classifier = toys.linear_classifier()
     with pytest.raises(robeval.InputError, match="one image at a time"):
         evaluate(classifier, toys.labelled(classifier, 2), attacks=attack)
+
+
+def test_an_added_attack_that_fails_spoils_nothing(unbroken, cli):
+    cli(*long_run.COMMAND, "--out", "out")
+    broken = ("--attack", "torchattacks:PGD", "--set", "torchattacks:PGD.steps=ten")
+    assert cli(*long_run.COMMAND, *broken, "--out", "out")[0] == 2
+    assert "Robust" in cli("report", "out")[1]
+    assert cli(*long_run.COMMAND, "--out", "out")[0] == 0
+    assert outcome("out") == unbroken
+
+
+def test_a_change_that_no_hash_of_weights_or_code_shows_is_refused(tmp_path):
+    def attack_by(share):
+        return lambda model, images, labels, threat: images + share * threat.eps
+
+    linear, options = toys.linear_classifier(), {"progress": False, "draws": 5}
+    data = toys.labelled(linear, 2)
+    evaluate(linear, data, attacks=attack_by(0), out=tmp_path / "run")
+    with pytest.raises(robeval.InputError, match="share was 0, and is now 1"):
+        evaluate(linear, data, attacks=attack_by(1), out=tmp_path / "run")
+    robeval.certify(toys.Function(linear.forward), data, out=tmp_path / "certified", **options)
+    with pytest.raises(robeval.InputError, match="other outputs"):
+        robeval.certify(
+            toys.Function(lambda x: -linear(x)), data, out=tmp_path / "certified", **options
+        )

@@ -7,7 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from robeval.evaluation.statistics import Accuracy, chance_of_fall, clopper_pearson, paired_interval
+from robeval.evaluation.statistics import (
+    Accuracy,
+    chance_of_fall,
+    chance_of_fall_in_draws,
+    clopper_pearson,
+    paired_interval,
+)
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -58,3 +64,9 @@ def test_the_accuracies_are_ordered_and_ignore_the_order_of_images(n, draws, see
     assert result.any_of_n <= min(result.accuracy, result.majority)
     turned = Accuracy.of(predictions.flip(0, 1), torch.zeros(n, dtype=torch.long))
     assert (turned.interval, turned.majority) == (result.interval, pytest.approx(result.majority))
+
+
+def test_for_one_image_the_chance_of_a_fall_in_draws_is_fishers():
+    expected = stats.fisher_exact([[7, 1], [2, 6]], alternative="greater").pvalue
+    assert chance_of_fall_in_draws([7 / 8, 1, 0], [2 / 8, 1, 0], 8) == pytest.approx(expected)
+    assert chance_of_fall_in_draws([1] * 3, [0] * 3, 2) == pytest.approx(6.0**-3)

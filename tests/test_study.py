@@ -116,8 +116,8 @@ def small_networks(monkeypatch, tmp_path):
 
     for module in (classifier, denoiser, upscaler, latent_upscaler):
         monkeypatch.setattr(module, "load_reference", swapped)
-    monkeypatch.setattr("robeval.cli.jobs.estimates", lambda *_: [])
-    monkeypatch.setattr("robeval.reports.terminal.forecast", lambda *_: [])
+    monkeypatch.setattr("robeval.runs.job.estimates", lambda *_: [])
+    monkeypatch.setattr("robeval.reports.terminal.forecast", lambda *_, **__: [])
     monkeypatch.setattr("robeval.reports.html.page", lambda *_: "")
 
 

@@ -18,6 +18,7 @@ from robeval.gradients.pipeline import Pipeline
 from robeval.gradients.system import System
 from robeval.limits import MOST_DRAWS, MOST_STEPS
 from robeval.plugins import Registry
+from robeval.threat import Threat
 
 ATTACKS = Registry("attack type", entry_point_group="robeval.attacks")
 register_attack = ATTACKS.register
@@ -25,7 +26,7 @@ register_attack = ATTACKS.register
 AttackState = dict[str, Tensor]
 """Tensors with one row an image. "images" holds the candidates; rows marked "done" are left be."""
 
-Knowledge = Literal["white-box", "gradient-free", "blind", "none"]
+Knowledge = Literal["white-box", "targeted", "gradient-free", "blind", "none"]
 # Wider than the rounding by which two batches of the same image can differ.
 SURE_MARGIN = 1e-3
 
@@ -125,6 +126,8 @@ class Attack(GradientChoice):
             return "none"
         if BLIND in self.view(system).gradient_modes.values():
             return "blind"
+        if self.target is not None:
+            return "targeted"
         return "white-box" if self.needs_gradient else "gradient-free"
 
     def workload(self, system: System) -> Workload:
@@ -137,7 +140,7 @@ class Attack(GradientChoice):
     def own_verdict(self, state: AttackState, problem: Problem) -> OwnVerdict | None:
         return None
 
-    def check(self, system: System, dataset: Dataset, ids: Tensor) -> None:
+    def check(self, system: System, threat: Threat, dataset: Dataset, ids: Tensor) -> None:
         """Raise `InputError` now for what would fail later."""
         classes = self.view(system).response.shape[1]
         if isinstance(self.target, int) and self.target >= classes:

@@ -4,8 +4,8 @@ The images of a work unit pool their budgets. After each round, those that are s
 retire, and the rest go on with a finer solve or start afresh towards another class.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -15,6 +15,7 @@ from robeval.attacks.attack import SURE_MARGIN, AttackState, register_attack
 from robeval.attacks.losses import gap, likeliest_wrong_classes
 from robeval.attacks.pgd import PGD, StepSize
 from robeval.attacks.problem import Problem
+from robeval.attacks.rounds import TARGETS, Clock, nth_round
 from robeval.attacks.rungs import Rungs, lowest_useful_rungs
 from robeval.cost import Workload
 from robeval.gradients.choice import Modes
@@ -23,54 +24,14 @@ from robeval.limits import MOST_DRAWS, MOST_STEPS
 from robeval.threat import by_row
 
 DEFAULT_BUDGET = 800
-# By default the budget buys this many draws on the main rung, however dear that is.
-_LEAST_GRADIENTS = 80
+# By default the budget buys this many draws on the lowest rung, however dear that is.
+_LEAST_GRADIENTS = 100
+# No image takes more than this many budgets from the pool.
 _LARGEST_SHARE = 6
-_TARGETS, _RESTARTS_A_POLISH = 9, 3
-_ASSESSING_DRAWS, _ASSESSING_FINENESS = 4, 2
+_ASSESSING_DRAWS, _ASSESSING_FINENESS = 4, 7 / 3
 # In standard deviations of an image's margin over the draws.
 _SURELY = 3
-
-
-class Round(NamedTuple):
-    kind: Literal["scout", "climb", "polish", "restart"]
-    fineness: float
-    """Its coarse solve's calls, as a multiple of the main rung's."""
-    steps: int
-    rank: int = 0
-    """That of a restart's target, among the likeliest wrong classes."""
-
-
-def nth_round(number: int) -> Round:
-    if number < 2:
-        return (Round("scout", 0.4, 15), Round("climb", 1, 24))[number]
-    group, place = divmod(number - 2, _RESTARTS_A_POLISH + 1)
-    restart = group * _RESTARTS_A_POLISH + place - 1
-    # Once every target has been tried, each round is twice as long, and the polish finer.
-    longer = 2 ** (max(restart, 0) // _TARGETS)
-    if not place:
-        return Round("polish", longer, 16 * longer)
-    return Round("restart", 0.6, 24 * longer, restart)
-
-
-@dataclass
-class Clock:
-    """What the images of a unit have in common."""
-
-    pool: float
-    whole_pool: float
-    climbed: int
-    round: int = -1
-    position: int = 0
-    steps: int = 0
-
-    @classmethod
-    def of(cls, state: AttackState) -> "Clock":
-        pool, whole_pool, *counts = state["clock"].tolist()
-        return cls(pool, whole_pool, *map(int, counts))
-
-    def stored(self) -> AttackState:
-        return {"clock": torch.tensor(list(vars(self).values()), dtype=torch.float64)}
+_AIMED_SHARE = 0.6
 
 
 @register_attack("ladder")
@@ -81,12 +42,12 @@ class Ladder(PGD):
     """A limit on the iterations, whatever is left of the budget."""
     draws: int = Field(default=2, ge=1, le=MOST_DRAWS)
     loss: Literal["cross-entropy", "margin", "dlr"] = "margin"
-    step_size: StepSize = "eps"
-    final_step_size: StepSize | None = "eps/16"
-    momentum: float = Field(default=0.85, ge=0, le=1)
+    step_size: StepSize = "eps/1.5"
+    final_step_size: StepSize | None = "eps/12"
+    momentum: float = Field(default=0.9, ge=0, le=1)
     normalise_draws: bool = True
     gradient: Modes = "surrogate"
-    coarse_calls: PositiveInt = 5
+    coarse_calls: PositiveInt = 3
     true_output: bool = False
     extrapolate: bool = True
 
@@ -97,21 +58,23 @@ class Ladder(PGD):
 
     def workload(self, system: System) -> Workload:
         """As if all went on the cheapest steps, which take the most of the other stages."""
-        rungs = Rungs(self, system)
-        draws, fineness = self.draws if self.view(system).random else 1, nth_round(0).fineness
-        iterations = self._budget(rungs) / rungs.gradient_calls(fineness, draws)
-        if self.steps < iterations:
-            assessment = rungs.view(_ASSESSING_FINENESS).workload(_ASSESSING_DRAWS)
-            steps = rungs.view(1).workload(draws, gradient=True) * self.steps
-            return steps + assessment * (1 + self.steps // 8)
-        return rungs.view(fineness).workload(draws, gradient=True) * iterations
+        rungs, view = Rungs(self, system), self.view(system)
+        draws = self.draws if view.random else 1
+        iterations = self._budget(rungs) / rungs.gradient_calls(1, draws)
+        step = view.workload(draws, gradient=True)
+        if iterations <= self.steps:
+            return step * iterations
+        assessment = rungs.view(_ASSESSING_FINENESS).workload(_ASSESSING_DRAWS)
+        return step * self.steps + assessment * (1 + self.steps // 8)
 
     def progress(self, state: AttackState, iteration: int) -> float:
         clock = Clock.of(state)
         return max(1 - clock.pool / clock.whole_pool, super().progress(state, iteration))
 
     def gradient_modes(self, state: AttackState, problem: Problem) -> dict[str, str]:
-        return Rungs(self, problem.system, Clock.of(state).climbed).view(1).gradient_modes
+        rungs = Rungs(self, problem.system, (clock := Clock.of(state)).climbed)
+        lowest, finest = (rungs.view(fineness).gradient_modes for fineness in (1, clock.finest))
+        return {name: " to ".join(dict.fromkeys([lowest[name], finest[name]])) for name in lowest}
 
     def start(self, problem: Problem) -> AttackState:
         count, state = len(problem.clean), super().start(problem)
@@ -120,10 +83,10 @@ class Ladder(PGD):
         pool, zero = count * self._budget(rungs), problem.clean.new_zeros(count)
         return {
             **state,
-            **Clock(pool - spent, pool, rungs.climbed).stored(),
+            **Clock(pool - spent, pool, 1, rungs.climbed).stored(),
             **dict.fromkeys(("margin", "sureness"), zero - torch.inf),
             **dict.fromkeys(("broken", "racing"), zero.bool()),
-            "best": state["images"],
+            **dict.fromkeys(("best", "paused"), state["images"]),
             "spent": zero,
             "aim": problem.labels,
         }
@@ -147,7 +110,7 @@ class Ladder(PGD):
         clock.pool -= float((own["spent"] - state["spent"][rows]).sum())
         state = {key: state[key].index_copy(0, rows, part) for key, part in own.items()}
         if clock.position == clock.steps:
-            state["images"] = state["best"]
+            state |= {"images": state["best"], "paused": state["images"]}
         return state | clock.stored()
 
     def _begun(
@@ -156,46 +119,49 @@ class Ladder(PGD):
         """The next round that any image needs and the pool can pay for."""
         budget, draws = self._budget(rungs), self.draws if problem.random else 1
         brevity = min(budget / (_LEAST_GRADIENTS * rungs.gradient_calls(1, 1)), 1)
+        # A polish may find nobody in doubt, and then the round after it is tried.
         for number in range(clock.round + 1, clock.round + 3):
-            plan = nth_round(number)
-            steps = min(max(round(plan.steps * brevity), 1), most_steps)
-            price = steps * rungs.gradient_calls(plan.fineness, draws) + self._assessing_calls(
-                rungs, problem
+            plan, wanting = nth_round(number), ~state["broken"]
+            each, fixed = (
+                rungs.gradient_calls(plan.fineness, draws),
+                self._assessing_calls(rungs, problem),
             )
-            if plan.kind == "restart":
-                price += rungs.forward_calls(rungs.view(nth_round(0).fineness), draws)
-            wanting = ~state["broken"] & (state["spent"] + price <= _LARGEST_SHARE * budget)
-            if plan.kind == "polish" and problem.random:
-                wanting &= state["sureness"] > -_SURELY
-            # Nearest to being broken first, if not all can go. Every image is scouted.
-            order = (
-                state["margin"]
-                .masked_fill(~wanting, -torch.inf)
-                .argsort(descending=True, stable=True)
+            steps = min(round(plan.steps * brevity), most_steps)
+            if plan.kind == "descend":
+                steps = min(steps, int((clock.pool / max(int(wanting.sum()), 1) - fixed) / each))
+            elif plan.kind == "restart":
+                fixed += rungs.forward_calls(rungs.view(1), draws)
+            elif plan.kind == "polish" and problem.random:
+                wanting = wanting & (state["sureness"] > -_SURELY)
+            price = (steps := max(steps, 1)) * each + fixed
+            wanting = wanting & (state["spent"] + price <= _LARGEST_SHARE * budget)
+            racing = _nearest(wanting, state["margin"], clock.pool // price) | (
+                plan.kind == "scout"
             )
-            racing = wanting & (order.argsort() < clock.pool // price) | (plan.kind == "scout")
             if racing.any():
                 clock.round, clock.position, clock.steps = number, 0, steps
-                state = state | {"racing": racing, "velocity": torch.zeros_like(state["velocity"])}
-                return (
-                    self._restarted(state, plan.rank, rungs, clock, problem)
-                    if plan.kind == "restart"
-                    else state
-                )
+                clock.finest = max(clock.finest, plan.fineness)
+                return self._lined_up(state | {"racing": racing}, clock, rungs, problem)
         return None
 
-    def _restarted(
-        self, state: AttackState, rank: int, rungs: Rungs, clock: Clock, problem: Problem
+    def _lined_up(
+        self, state: AttackState, clock: Clock, rungs: Rungs, problem: Problem
     ) -> AttackState:
-        rows = state["racing"].nonzero()[:, 0]
-        own = replace(problem[rows], view=rungs.view(nth_round(0).fineness))
-        logits = own.logits(own.clean, "targets", self.draws).mean(1)
-        calls = rungs.forward_calls(own.view, self.draws if own.random else 1)
-        clock.pool -= calls * len(rows)
-        targets = likeliest_wrong_classes(logits, own.labels, _TARGETS)
+        plan, rows = nth_round(clock.round), state["racing"].nonzero()[:, 0]
+        if plan.kind == "descend":
+            return state | {"images": state["paused"]}
+        # The first polish goes on from the descent. Other rounds have no use for its momentum.
+        if clock.round > 2:
+            state = state | {"velocity": torch.zeros_like(state["velocity"])}
+        if plan.kind != "restart":
+            return state
+        own = replace(problem[rows], view=rungs.view(1))
+        logits = own.logits(own.clean, "targets", self.draws)
+        clock.pool -= len(rows) * rungs.forward_calls(own.view, logits.shape[1])
+        targets = likeliest_wrong_classes(logits.mean(1), own.labels, TARGETS)
         return state | {
-            "images": problem.random_start(f"restart {rank}"),
-            "aim": state["aim"].index_copy(0, rows, targets[:, rank % targets.shape[1]]),
+            "images": problem.random_start(f"restart {plan.restart}"),
+            "aim": state["aim"].index_copy(0, rows, targets[:, plan.restart % targets.shape[1]]),
         }
 
     def _stepped(
@@ -205,7 +171,7 @@ class Ladder(PGD):
         problem = replace(problem, view=rungs.view(plan.fineness))
         objective, classes = self.objective(), None
         # A restart heads for its target at first, and then for whatever error is nearest.
-        if plan.kind == "restart" and along < 0.6 and problem.targets is None:
+        if plan.kind == "restart" and along < _AIMED_SHARE and problem.targets is None:
             objective = replace(objective, loss=gap)
             classes = torch.stack([problem.labels, state["aim"]], dim=1)
         slope = problem.slope(state["images"], iteration, objective, classes)
@@ -214,9 +180,8 @@ class Ladder(PGD):
         state = state | {"spent": state["spent"] + calls}
         if problem.decisive:
             state = _best_kept(state, problem.margins(slope.logits), problem)
-        return self.moved(
-            state, slope.gradient, 0.5 + along / 2 if plan.kind == "polish" else along, problem
-        )
+        first, last = plan.span
+        return self.moved(state, slope.gradient, first + along * (last - first), problem)
 
     def _assessing(self, rungs: Rungs, problem: Problem) -> tuple[Problem, int]:
         """Noise that is known, or absent, is worth the real defense's price."""
@@ -234,6 +199,12 @@ class Ladder(PGD):
         problem, draws = self._assessing(rungs, problem)
         margins = problem.margins(problem.logits(state["images"], "assessment", draws))
         return _best_kept(state, margins, problem)
+
+
+def _nearest(wanting: Tensor, margins: Tensor, count: float) -> Tensor:
+    """As many of the wanting images as can go, from those nearest to being broken."""
+    order = margins.masked_fill(~wanting, -torch.inf).argsort(descending=True, stable=True)
+    return wanting & (order.argsort() < count)
 
 
 def _best_kept(state: AttackState, margins: Tensor, problem: Problem) -> AttackState:

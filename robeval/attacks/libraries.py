@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from robeval.attacks.attack import register_attack
 from robeval.attacks.problem import Problem
 from robeval.attacks.whole import ForeignAttack
+from robeval.data.dataset import Dataset
 from robeval.errors import InputError
+from robeval.gradients.system import System
 from robeval.plugins import library_class
-from robeval.threat import parse_length
+from robeval.threat import Threat, parse_length
 
 _LENGTH = re.compile(r"eps|(eps|[\d.]+) */ *[\d.]+")
 
@@ -26,6 +28,15 @@ class LibraryAttack(ForeignAttack):
     def implementation(self) -> Callable[..., Any]:
         named = isinstance(self.attack, str)
         return library_class(self.module, str(self.attack)) if named else cast(type, self.attack)
+
+    def check(self, system: System, threat: Threat, dataset: Dataset, ids: Tensor) -> None:
+        """An L2 attack would take an L-infinity eps for its radius, and hardly move."""
+        super().check(system, threat, dataset, ids)
+        named = re.search(r"L(\d|[iI]nf)", self.implementation().__name__)
+        if named and named[0].lower() != threat.norm:
+            raise InputError(
+                f"'{self.name}' is an {named[0]} attack, but the norm is {threat.norm}."
+            )
 
     def built(self, problem: Problem, *first: Any, **defaults: Any) -> Any:
         arguments = {
@@ -54,6 +65,11 @@ class ART(LibraryAttack):
     module = "art.attacks.evasion"
 
     def generate(self, model: nn.Module, problem: Problem) -> Tensor:
+        # ART puts everything on the current device.
+        with torch.cuda.device_of(problem.clean):
+            return self._generate(model, problem)
+
+    def _generate(self, model: nn.Module, problem: Problem) -> Tensor:
         from art.estimators.classification import PyTorchClassifier
 
         clean, eps, classes = problem.clean, problem.threat.eps, problem.view.response.shape[1]
@@ -78,8 +94,7 @@ class ART(LibraryAttack):
             verbose=False,
         )
         one_hot = nn.functional.one_hot(problem.classes[:, -1], classes).float()
-        with torch.cuda.device_of(clean):
-            return torch.from_numpy(attack.generate(clean.cpu().numpy(), one_hot.cpu().numpy()))
+        return torch.from_numpy(attack.generate(clean.cpu().numpy(), one_hot.cpu().numpy()))
 
 
 @register_attack("foolbox")

@@ -21,6 +21,7 @@ def empty_log(images: Tensor) -> dict[str, Tensor]:
     return {
         "terms": images.new_zeros(len(images), LOG_BINS, len(LOGGED) + 1),
         "iterations": images.new_zeros(len(images)),
+        "asked": images.new_zeros(len(images), dtype=torch.bool),
         "moved": images.new_zeros(len(images), dtype=torch.bool),
     }
 
@@ -77,7 +78,7 @@ class Problem:
     @property
     def decisive(self) -> bool:
         """One error in the view is an error in the verdict, so the image is finished."""
-        return self.view.faithful and not self.random
+        return self.view.faithful and not (self.random or self.view.lowered)
 
     def random_start(self, key: str | int = "start") -> Tensor:
         offset = self.threat.random_offset(self.clean, self.noise.child(key))
@@ -108,8 +109,12 @@ class Problem:
         terms = torch.stack([slope.loss, slope.step_loss, margins, torch.ones_like(margins)], 1)
         part = min(int(self.progress * LOG_BINS), LOG_BINS - 1)
         self.log["terms"][self.rows, part] += terms.nan_to_num(0, 0, 0)
-        self.log["moved"][self.rows] |= slope.gradient.flatten(1).any(1)
+        self.note_gradient(slope.gradient.flatten(1).any(1))
         return slope
+
+    def note_gradient(self, nonzero: Tensor) -> None:
+        self.log["asked"][self.rows] = True
+        self.log["moved"][self.rows] |= nonzero
 
     def count_iterations(self, iterations: float) -> None:
         self.log["iterations"][self.rows] += iterations

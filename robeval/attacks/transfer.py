@@ -14,6 +14,7 @@ from robeval.data.dataset import Dataset
 from robeval.errors import InputError, explained
 from robeval.gradients.system import System
 from robeval.plugins import existing_file
+from robeval.threat import Threat
 
 
 @register_attack("transfer")
@@ -38,7 +39,7 @@ class Transfer(Null):
                 )
             return torch.cat([file.get_slice(key)[rows[i] : rows[i] + 1] for i in ids.tolist()])
 
-    def check(self, system: System, dataset: Dataset, ids: Tensor) -> None:
+    def check(self, system: System, threat: Threat, dataset: Dataset, ids: Tensor) -> None:
         same_shape = self._read("images", ids[:1]).shape == system.example.shape
         if not (same_shape and torch.equal(self._read("labels", ids), dataset.labels[ids])):
             raise InputError(f"'{self.source}' holds other images. Use the data of its run.")

@@ -31,12 +31,17 @@ class AttackedModel(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         self.latest = images.detach()
         self.queries += len(images)
-        self.gradients += len(images) * wants_gradient(images)
         known, view = self.problem.known_noise, self.problem.view
         noise = known[torch.zeros(len(images), dtype=torch.long)] if known else None
-        logits = view.outputs(images, noise or self.noise.next(len(images)), self.draws)
-        # Tied to the images, so that a classifier with no gradient gives zeros and not an error.
-        if view.masked and wants_gradient(images):
+        if wants_gradient(images):
+            self.gradients += len(images)
+            images = images.view_as(images)
+            # Rows cannot be told apart here, so one gradient speaks for all the images.
+            images.register_hook(lambda gradient: self.problem.note_gradient(gradient.any()))
+        given = images.detach() if view.cut else images
+        logits = view.outputs(given, noise or self.noise.next(len(images)), self.draws)
+        if view.cut:
+            # Tied to the images, so that the gradient is zero and not an error.
             logits = logits + 0 * images.sum()
         return logits[:, 0] if self.draws == 1 else log_mean_softmax(logits)
 

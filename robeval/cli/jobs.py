@@ -5,7 +5,6 @@ from pathlib import Path
 from robeval.evaluation.certification import CertifiedReport
 from robeval.evaluation.report import Report
 from robeval.reports import terminal, wording
-from robeval.runs.estimate import estimates
 from robeval.runs.job import Job
 from robeval.workflows.launching import launch
 from robeval.workflows.preparing import Spec, prepare
@@ -20,8 +19,9 @@ def announced(spec: Spec) -> tuple[Job, Path]:
         lines.append(("Changed", ", ".join(f"{key}={value}" for key, value in spec.set.items())))
     lines.append(("Run folder", f"{folder}" + (" (resuming)" if stored else "")))
     terminal.print_lines(console, terminal.labelled(lines))
-    found = estimates(job.system, job.parts(), len(job.manifest.units[0]))
-    terminal.print_lines(console, terminal.labelled(terminal.forecast(found, spec.workers)))
+    processes = min(spec.workers * spec.share()[1], len(job.manifest.units))
+    forecast = terminal.forecast(job.estimates(), processes, on_cpu=spec.slurm is not None)
+    terminal.print_lines(console, terminal.labelled(forecast))
     return job, folder
 
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from robeval.cli.options import MODELS, settings, taking
+from robeval.errors import InputError
+from robeval.runs.catalog import entries
 
 
 @taking(MODELS)
@@ -27,7 +29,17 @@ def verify(
 
     manifest = Store(folder).manifest()
     sources = {key: manifest.spec[key]["source"] for key in ("classifier", "data")}
-    stored = manifest.request or sources | {"defense": manifest.spec["defense"]["name"]}
+    named = sources | {"defense": manifest.spec["defense"]["name"]}
+    stored = named if manifest.request is None else manifest.request
+    if (
+        manifest.request is None
+        and not any(options.values())
+        and stored["defense"] not in entries("defense")
+    ):
+        raise InputError(
+            f"'{folder}' does not say where its models are. Give --defense, --classifier and "
+            "--data, or call robeval.verify with the modules."
+        )
     given = settings(None, options, stored)
     spec = RunSpec(**{key: value for key, value in given.items() if key in MODELS})
     attacks = ("attack.", *(f"{attack['name']}." for attack in manifest.spec.get("attacks", [])))

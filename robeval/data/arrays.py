@@ -38,7 +38,9 @@ def from_npz(path: Path) -> Dataset:
 
 def from_arrays(images: Any, labels: Any, source: str = "arrays") -> Dataset:
     """Channels may come first or last; pixels are bytes, or floats in [0, 1]."""
-    pixels = _tensor(images, "images")
+    pixels, classes = _tensor(images, "images"), _class_indices(_tensor(labels, "labels"))
+    if pixels.ndim == 3 and len(pixels) == len(classes):
+        pixels = pixels[:, None]
     if pixels.ndim == 4 and pixels.shape[1] not in (1, 3) and pixels.shape[3] in (1, 3):
         pixels = pixels.permute(0, 3, 1, 2)
     divisor = 1 if pixels.is_floating_point() else 255
@@ -47,7 +49,6 @@ def from_arrays(images: Any, labels: Any, source: str = "arrays") -> Dataset:
             raise InputError("The images hold integers outside 0 to 255. Scale them to [0, 1].")
         pixels = pixels.byte()
     check_images(pixels if divisor == 1 else torch.zeros(()).expand_as(pixels[:1]))
-    classes = _class_indices(_tensor(labels, "labels"))
     if len(classes) != len(pixels):
         raise InputError(
             f"There are {len(pixels)} images and {len(classes)} labels. Give one each."

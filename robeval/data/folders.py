@@ -11,7 +11,7 @@ from torch import Tensor
 from robeval.data.dataset import Dataset
 from robeval.data.image_files import SUFFIXES, image_files, is_hidden, read_image
 from robeval.errors import InputError, explained
-from robeval.limits import within_size
+from robeval.text import read_text
 
 IMAGENET_SIZE = 224
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d\d?)?")
@@ -35,7 +35,7 @@ def from_folder(folder: Path, size: int | None, imagenet: bool = False) -> Datas
 def from_csv(path: Path, size: int | None) -> Dataset:
     """Paths start from the CSV's folder, or from a folder named like it."""
     with explained(f"Cannot read '{path}'", "Save it as a UTF-8 CSV of paths and labels."):
-        lines = within_size(path, "table").read_text(encoding="utf-8-sig").splitlines()
+        lines = read_text(path, "table").splitlines()
         table = max(
             ([[cell.strip() for cell in row] for row in _split(lines, d)] for d in ",;\t"),
             key=lambda rows: sum(len(row) > 1 and any(map(_is_image, row)) for row in rows),
@@ -43,6 +43,8 @@ def from_csv(path: Path, size: int | None) -> Dataset:
     first = next((number for number, row in enumerate(table) if any(map(_is_image, row))), None)
     if first is None:
         raise InputError(f"'{path}' names no image file. Write lines like cat/1.png,3.")
+    if stray := [c for row in table[:first] for c in row if c and (path.parent / c).is_file()]:
+        raise InputError(f"'{stray[0]}' in '{path}' is of no known image type. Convert it to PNG.")
     file_column, label_column = _columns(path, table[:first], table[first])
     root = path.parent
     if not _below(root, table[first][file_column]).exists() and path.with_suffix("").is_dir():

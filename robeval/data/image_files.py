@@ -11,7 +11,19 @@ from robeval.data.checks import check_side
 from robeval.errors import InputError, explained
 from robeval.limits import MOST_FILE_PIXELS, within_size
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
+SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".pgm",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+}
 # Pillow goes by a file's contents, and would hand PostScript to an interpreter.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 # Pillow's 16-bit and float modes, which `convert` would clip rather than scale.

@@ -91,6 +91,8 @@ class Sampler(Stage):
             term = step_loss and step_loss(Step(self, level, state, context, noise.child("start")))
         if isinstance(following, Tensor):
             raise InputError(f"{type(self).__name__}.step returned a tensor. Return `(tensor,)`.")
+        if term is not None and getattr(term, "shape", None) not in (loss.shape, ()):
+            raise InputError("A step loss must return a tensor with one value an image, or None.")
         return (loss if term is None else loss + term), *following
 
     def _is_replayable(self, state: State, context: Tensor, noise: Noise) -> bool:

@@ -1,14 +1,15 @@
 """Checks that say when a robust accuracy should not be believed, and what to do about it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from robeval.defenses.defense import CLASSIFIER
-from robeval.evaluation.findings import BPDA_FALLBACK, SQUARE_FALLBACK, Findings
+from robeval.evaluation.findings import BLIND_FALLBACK, FALLBACKS, SQUARE_FALLBACK, Findings
 from robeval.evaluation.report import AttackResult, Diagnostic
-from robeval.evaluation.statistics import Accuracy, chance_of_fall
+from robeval.evaluation.statistics import Accuracy, chance_of_fall_in_draws
 from robeval.gradients.traits import MISLEADING, MISSING, NOT_FINITE, ZERO
 
 UNBOUNDED, AGREEMENT = "unbounded-attack", "gradient-agreement"
@@ -16,6 +17,8 @@ RIVALS = {"blind": "blind-attack", "gradient-free": "gradient-free-attack"}
 DEAR = (UNBOUNDED, RIVALS["blind"], AGREEMENT, RIVALS["gradient-free"])
 STAGE_GRADIENT = "gradient:"
 NO_WHITE_BOX = "No white-box attack ran."
+_DIFFERENTIATING = ("white-box", "targeted", "blind")
+_PARTS = 5
 _UNRECORDED = "The run did not record this."
 
 
@@ -44,8 +47,8 @@ def of_models(clean: Accuracy, classes: int, findings: Findings) -> Iterator[Dia
     success = "No batch norm or dropout is in training mode."
     yield outcome("evaluation-mode", fault if findings.training else None, success)
     fault = (
-        "The classifier returns probabilities, which weaken gradient attacks. The attacks were "
-        "given their logarithms. Make it return logits."
+        "The classifier returns probabilities or other squashed scores, which weaken gradient "
+        "attacks. The attacks were given the scores from before that. Make it return logits."
     )
     yield outcome("logits", fault if findings.probabilities else None, "It returns logits.")
 
@@ -59,7 +62,7 @@ def of_attacks(
     yield _gradient_flow(attacks, masked)
     adaptive = any(attack.knowledge == "white-box" for attack in attacks)
     fault = (
-        "No attack differentiated the whole defense, so the figure is too high. "
+        "No untargeted attack differentiated the whole defense, so the figure is too high. "
         "Run the default attack."
     )
     yield outcome("adaptive-attack", None if adaptive else fault, "An attack knew the defense.")
@@ -74,7 +77,7 @@ def _masking(stage: str, cause: str, attacks: Sequence[AttackResult]) -> str:
     said = [f"The gradient of '{stage}' {cause}."]
     if modes:
         said.append(f"It was taken as {', '.join(modes)}.")
-    if added := sorted(names & {BPDA_FALLBACK, SQUARE_FALLBACK}):
+    if added := [name for name in FALLBACKS if name in names]:
         said.append(f"robeval added {' and '.join(added)}.")
     if stage == CLASSIFIER:
         said.append(
@@ -86,7 +89,7 @@ def _masking(stage: str, cause: str, attacks: Sequence[AttackResult]) -> str:
 
 
 def _gradient_flow(attacks: Sequence[AttackResult], masked: Mapping[str, str]) -> Diagnostic:
-    if not any(attack.knowledge in ("white-box", "blind") for attack in attacks):
+    if not any(attack.knowledge in _DIFFERENTIATING for attack in attacks):
         return not_run("gradient-flow", "No attack took a gradient.")
     fault = None
     if stalled := max(attack.stalled for attack in attacks):
@@ -102,8 +105,11 @@ def _gradient_flow(attacks: Sequence[AttackResult], masked: Mapping[str, str]) -
 
 def convergence(curves: Mapping[str, Tensor], standing: Tensor) -> Diagnostic:
     """`curves` holds each white-box attack's margins: images x parts of the attack, with gaps."""
+    curves = {name: own for name, own in curves.items() if (~own.isnan()).any(0).sum() >= _PARTS}
+    if not standing.any():
+        return outcome("convergence", None, "No image stands.")
     if not curves:
-        return not_run("convergence", "No white-box attack logged its loss.")
+        return not_run("convergence", f"No white-box attack logged its loss over {_PARTS} steps.")
     settled = [name for name, curve in curves.items() if not _is_rising(curve[standing])]
     fault = (
         f"The loss of {', '.join(curves)} was still rising at the end, on the images that stand. "
@@ -126,27 +132,58 @@ def _is_rising(curves: Tensor) -> bool:
 
 def _first_and_last_fifths(curve: Tensor) -> list[float]:
     """The start, the best fifth before the last, and the last."""
-    *earlier, last = (float(part.mean()) for part in curve.tensor_split(min(len(curve), 5)))
+    *earlier, last = (float(part.mean()) for part in curve.tensor_split(min(len(curve), _PARTS)))
     return [float(curve[0]), max(earlier), last]
 
 
 def rivalry(kind: str, white_box: Tensor, rival: Tensor, draws: int | None) -> Diagnostic:
     """From each image's share of correct draws. `draws` is None for a deterministic model."""
     beaten = rival.mean() < white_box.mean() and (
-        draws is None or chance_of_fall(white_box, rival, draws) < 0.05
+        draws is None or chance_of_fall_in_draws(white_box, rival, draws) < 0.05
     )
     figures = f"{rival.mean():.1%} against {white_box.mean():.1%}, on {len(rival)} images"
     fault = (
         f"A {kind} attack beat the white-box ones ({figures}), so their gradients mislead. "
         f"Run --attack {'pgd-blind' if kind == 'blind' else 'square'} too, and try bpda."
     )
-    return outcome(RIVALS[kind], fault if beaten else None, f"It did no better: {figures}.")
+    return outcome(
+        RIVALS[kind], fault if beaten else None, f"It did no better than noise explains: {figures}."
+    )
+
+
+def step_loss(
+    attacks: Sequence[AttackResult], specs: Sequence[Mapping[str, Any]]
+) -> Iterator[Diagnostic]:
+    wanted = [
+        a
+        for a, spec in zip(attacks, specs, strict=True)
+        if spec.get("step_loss") and spec.get("step_loss_weight")
+    ]
+    if logged := [attack for attack in wanted if attack.log]:
+        idle = ", ".join(attack.name for attack in logged if not any(attack.log["step_loss"]))
+        fault = (
+            f"The step loss of {idle} was always zero, so it changed nothing. It needs a sampler "
+            "that has its levels, under the exact or surrogate gradient."
+        )
+        yield outcome("step-loss", fault if idle else None, "It took part.")
 
 
 def unbounded(shares: Tensor, classes: int) -> Diagnostic:
+    """From the shares of correct draws, on images that are mostly right when clean."""
+    if not len(shares):
+        return not_run(UNBOUNDED, "Its images were wrong without an attack.")
     figures = f"{shares.mean():.1%} on {len(shares)} images"
     fault = (
         f"An attack that may change every pixel freely left {figures}, which is above chance, so "
         "its gradients mislead. Try another gradient mode, and --attack square."
     )
     return outcome(UNBOUNDED, fault if shares.mean() > 1 / classes else None, f"It left {figures}.")
+
+
+def called_for(checks: Sequence[Diagnostic]) -> Iterator[str]:
+    """The fallbacks that failed checks call for."""
+    failed = {check.name for check in checks if check.passed is False}
+    if failed & {"gradient-flow", UNBOUNDED, RIVALS["gradient-free"]}:
+        yield SQUARE_FALLBACK
+    if RIVALS["blind"] in failed:
+        yield BLIND_FALLBACK

@@ -6,13 +6,20 @@ from pydantic import BaseModel
 from torch import nn
 
 from robeval.attacks.attack import Attack
+from robeval.attacks.pgd import PGD
 from robeval.attacks.square import Square
 from robeval.defenses.defense import CLASSIFIER
 from robeval.gradients.system import System
 from robeval.gradients.traits import MISLEADING
 from robeval.models.unsquashing import are_probabilities
 
-BPDA_FALLBACK, SQUARE_FALLBACK = "bpda-fallback", "square-fallback"
+FALLBACKS = BPDA_FALLBACK, SQUARE_FALLBACK, BLIND_FALLBACK = (
+    "bpda-fallback",
+    "square-fallback",
+    "blind-fallback",
+)
+SHORT_PGD = PGD(steps=20, loss="margin", momentum=0.75, normalise_draws=True)
+BLIND_PGD = SHORT_PGD.replace(gradient="blind")
 _MODAL_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
@@ -36,30 +43,32 @@ class Findings(BaseModel):
                 for name, own in layers.items()
                 if any(isinstance(layer, _MODAL_LAYERS) and layer.training for layer in own)
             ],
-            probabilities=are_probabilities(real.response),
+            probabilities=system.squashes or are_probabilities(real.response),
         )
 
 
-def fallback_attacks(
-    system: System, faults: Mapping[str, str], attacks: Mapping[str, Attack]
-) -> Iterator[tuple[str, Attack]]:
+def fallback_attack(name: str, system: System, first: Attack) -> Attack:
+    """One of the `FALLBACKS`, for a run whose first white-box attack is `first`."""
+    if name == BPDA_FALLBACK:
+        bypassed = dict.fromkeys(_misleading(system.gradient_faults()), "bpda")
+        return first.replace(name=name, gradient=first.modes() | bypassed)
+    return (cheap_square(system) if name == SQUARE_FALLBACK else BLIND_PGD).replace(name=name)
+
+
+def foreseen_fallbacks(system: System, first: Attack) -> Iterator[str]:
     """A stage with no gradient is bypassed within each attack. Other faults need more attacks."""
-    knowledge = {name: attack.knowledge(system) for name, attack in attacks.items()}
-    first = next((attacks[name] for name, kind in knowledge.items() if kind == "white-box"), None)
-    if first is None:
-        return
-    misleading = [n for n, fault in faults.items() if fault == MISLEADING and n != CLASSIFIER]
-    modes = first.modes()
-    if bypassed := {n: "bpda" for n in misleading if modes.get(n, modes.get("default")) != "bpda"}:
-        yield BPDA_FALLBACK, first.replace(gradient=modes | bypassed, name=BPDA_FALLBACK)
+    faults, modes, stages = system.gradient_faults(), first.modes(), system.real.stages
+    if any(modes.get(name, modes.get("default")) != "bpda" for name in _misleading(faults)):
+        yield BPDA_FALLBACK
     # The identity is a poor likeness of some stages, and only their author knows of which.
-    stages = system.real.stages
     opaque = any(stages[name].runs_users_code() and not stages[name].surrogate() for name in faults)
     affordable = all(stage.forward_steps == 1 for stage in stages.values())
-    if (
-        CLASSIFIER in faults or (opaque and affordable)
-    ) and "gradient-free" not in knowledge.values():
-        yield SQUARE_FALLBACK, cheap_square(system).replace(name=SQUARE_FALLBACK)
+    if CLASSIFIER in faults or (opaque and affordable):
+        yield SQUARE_FALLBACK
+
+
+def _misleading(faults: Mapping[str, str]) -> list[str]:
+    return [name for name, fault in faults.items() if fault == MISLEADING and name != CLASSIFIER]
 
 
 def cheap_square(system: System) -> Square:

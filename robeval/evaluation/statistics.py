@@ -68,3 +68,15 @@ def chance_of_fall(before: ArrayLike, after: ArrayLike, draws: int) -> float:
     for size in np.abs(falls[falls != 0]):
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
     return min(float(chances[falls[falls > 0].sum() :].sum()), 1)
+
+
+def chance_of_fall_in_draws(before: ArrayLike, after: ArrayLike, draws: int) -> float:
+    """The same, if only the defense's noise may differ: each image's draws are dealt out anew."""
+    from scipy.stats import hypergeom  # Slow to import.
+
+    first, second = (np.rint(draws * np.asarray(shares)).astype(int) for shares in (before, after))
+    mixed = (first + second) % (2 * draws) != 0
+    chances, ways = np.ones(1), np.arange(draws + 1)
+    for correct in (first + second)[mixed]:
+        chances = np.convolve(chances, hypergeom.pmf(ways, 2 * draws, correct, draws))
+    return min(float(chances[first[mixed].sum() :].sum()), 1)

@@ -79,12 +79,22 @@ def admit(candidates: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, Te
 
 
 def rounded_to_8_bits(images: Tensor, clean: Tensor, threat: Threat) -> Tensor:
-    """To the nearest level, or towards the clean image where that would leave the threat model."""
+    """Each pixel goes to the level on one side of it or the other, within the threat model."""
     origin = (255 * clean).round()
     offset = 255 * images - origin
-    nearest, inward = (origin + offset.round()) / 255, (origin + offset.trunc()) / 255
-    distance = (nearest - clean).abs() if threat.norm == "linf" else lengths(nearest - clean)
-    return nearest.where(distance <= threat.eps + _ROUNDING, inward)
+    inward = (origin + offset.trunc()) / 255
+    if threat.norm == "linf":
+        nearest = (origin + offset.round()) / 255
+        return nearest.where((nearest - clean).abs() <= threat.eps + _ROUNDING, inward)
+    # All inwards, and then outwards again for as long as the radius lasts, best bargains first.
+    outward = (inward + offset.sign() / 255).clamp(0, 1)
+    prices = ((outward - clean).square() - (inward - clean).square()).flatten(1)
+    order = (
+        (offset.frac().abs() * offset.abs()).flatten(1).div(prices + 1e-12).argsort(descending=True)
+    )
+    left = threat.eps**2 - lengths(inward - clean).flatten(1).square()
+    bought = (prices.gather(1, order).cumsum(1) <= left).gather(1, order.argsort())
+    return outward.where(bought.view_as(images) & (offset.frac().abs() > 1e-3), inward)
 
 
 def strongest(candidates: Sequence[Scores]) -> Tensor:

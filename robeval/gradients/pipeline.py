@@ -56,6 +56,8 @@ class Pipeline:
     row_limit: int = 0
     faithful: bool = True
     """Its outputs are the real defense's, whatever its gradient is."""
+    lowered: bool = False
+    """Its arithmetic is not the verdict's."""
     keyed_by_row: bool = False
     """Make even the noise of users' modules independent of the batch."""
 
@@ -65,6 +67,8 @@ class Pipeline:
         self.batching = Batching.fitting(self.stages, self.traits, self.plan, self.row_limit)
         self.random = any(trait.random for trait in self.traits.values())
         self.masked = {n: t.gradient_fault for n, t in self.traits.items() if t.gradient_fault}
+        self.cut = bool(set(self.masked.values()) - {ZERO, NOT_FINITE})
+        """Asking for a gradient would raise an error."""
         self.shared: dict[str, Stage] = {}
         self.per_draw: dict[str, Stage] = {}
         for name, stage in self.stages.items():
@@ -121,7 +125,7 @@ class Pipeline:
     def slope(self, images: Tensor, labels: Tensor, noise: Noise, objective: Objective) -> Slope:
         """The objective and its gradient, in which non-finite entries count as 0."""
         draws = objective.draws if self.random else 1
-        if set(self.masked.values()) - {ZERO, NOT_FINITE}:
+        if self.cut:
             with torch.no_grad():
                 logits = self.outputs(images, noise, draws)
             loss = objective.loss(logits.mean(1), labels)

@@ -79,8 +79,14 @@ class System:
             # A stage that runs without a graph hides its size from the view's own probe.
             row_limit=self.real.batching.forward_rows if view else 0,
             faithful=len(view) == len(stages) and all(kept) and self._same_classes,
+            lowered=self.defense.precision == "tf32"
+            or any(stage is not self.real.stages[name] for name, stage in stages.items()),
             keyed_by_row=self.known_noise,
         )
+
+    @property
+    def squashes(self) -> bool:
+        return self._last.get(CLASSIFIER) is not self.real.stages.get(CLASSIFIER)
 
     def pipelines(self) -> list[Pipeline]:
         return [self.real, *self._views.values()]
@@ -88,7 +94,7 @@ class System:
     def gradient_faults(self) -> dict[str, str]:
         """What is wrong with each stage's gradient, as an attacker meets it."""
         traits = dict(self.real.traits)
-        if self._last.get(CLASSIFIER) is not self.real.stages.get(CLASSIFIER):
+        if self.squashes:
             traits[CLASSIFIER] = self.view(GradientChoice()).traits[CLASSIFIER]
         faults = {n: t.gradient_fault or (t.misleading and MISLEADING) for n, t in traits.items()}
         return {name: fault for name, fault in faults.items() if fault}

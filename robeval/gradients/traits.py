@@ -11,6 +11,7 @@ from robeval.cost import unmetered
 from robeval.defenses.defense import CLASSIFIER
 from robeval.defenses.stage import Solve, Stage
 from robeval.errors import InputError, explained, summary
+from robeval.hardware import is_out_of_memory
 from robeval.models.network import BorrowedNetwork
 from robeval.noise import Noise
 
@@ -21,8 +22,8 @@ _MISSING_ERRORS = ("not have a grad_fn", "numpy()", "used in the graph", "deriva
 # A stage that shows no graph still needs working memory.
 _LEAST_GRAPH_IN_IMAGES = 32
 # Small enough for a ReLU network to be nearly linear, and large enough to cross rounding steps.
-_NUDGE, _LEAST_EXPLAINED = 5e-4, 0.7
-_COPIES_BYTES, _MOST_COPIES = 2**26, 64
+_NUDGE, _DITHER, _LEAST_EXPLAINED = 5e-4, 2 / 255, 0.7
+_COPIES_BYTES, _MOST_COPIES, _MOST_NUDGES = 2**26, 64, 4
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,20 @@ def _probe_stage(name: str, stage: Stage, image: Tensor) -> tuple[Traits, Tensor
         fault = _gradient_fault_undisturbed(stage, image, noise)
     step_bytes = max(sum(sizes.values()), _LEAST_GRAPH_IN_IMAGES * image.nbytes)
     unkeyed = "global" in uses or not replayable
+    # Many where they are cheap: noise or a branch that seldom shows would go unseen.
+    copies = min(max(_COPIES_BYTES // step_bytes, 2), _MOST_COPIES)
+    if unkeyed and not fault:
+        others = (_gradient_fault(stage, image, noise.child(draw)) for draw in range(copies))
+        fault = MISSING if MISSING in others else None
+    suspect = not fault and replayable and stage.runs_users_code()
     traits = Traits(
         # A later step may draw noise, though the first did not.
         random=bool(uses) or not replayable or stage.forward_steps > 1,
         replayable=replayable,
         unkeyed=unkeyed,
-        shares_noise=unkeyed and _treats_copies_alike(stage, image, step_bytes),
+        shares_noise=unkeyed and _treats_copies_alike(stage, image, copies),
         gradient_fault=fault,
-        misleading=not fault and replayable and _is_misleading(stage, image, noise),
+        misleading=suspect and _is_misleading(stage, image, noise, min(copies, _MOST_NUDGES)),
         step_bytes=step_bytes,
         example=image,
     )
@@ -95,12 +102,15 @@ def _check_output(name: str, output: Tensor) -> None:
         raise InputError(f"'{name}' gave NaN for a clean image. Check its weights and arithmetic.")
 
 
-def _treats_copies_alike(stage: Stage, image: Tensor, step_bytes: int) -> bool:
-    # Many copies where they are cheap: noise that seldom shows would pass for shared noise.
-    count = min(max(_COPIES_BYTES // step_bytes, 2), _MOST_COPIES)
-    with torch.no_grad():
-        noise = Noise.keyed(0, range(count), "probe")
-        outputs = stage(image.repeat(count, 1, 1, 1), noise, Solve(probing=True))
+def _treats_copies_alike(stage: Stage, image: Tensor, count: int) -> bool:
+    noise = Noise.keyed(0, range(count), "probe")
+    try:
+        with torch.no_grad():
+            outputs = stage(image.repeat(count, 1, 1, 1), noise, Solve(probing=True))
+    except Exception as error:
+        if count == 1 or not is_out_of_memory(error):
+            raise
+        return _treats_copies_alike(stage, image, count // 2)
     return torch.allclose(outputs, outputs[:1], atol=1e-5)
 
 
@@ -116,17 +126,22 @@ def pull_back(
     return torch.autograd.grad(output, leaf, direction)[0]
 
 
-def _is_misleading(stage: Stage, image: Tensor, noise: Noise) -> bool:
+def _is_misleading(stage: Stage, image: Tensor, noise: Noise, tries: int) -> bool:
     """Does the gradient explain the change that a small nudge makes? A detached branch does not."""
-    if not stage.runs_users_code():
-        return False
-    nudge = _NUDGE * Noise.keyed(0, [0], "nudge").normal(image)
-    nudge *= (image - 0.5).abs() + nudge.abs() < 0.5  # A clamp has a kink at 0 and at 1.
-    with torch.no_grad():
-        ahead, behind = (stage(image + s * nudge, noise, Solve(probing=True)) for s in (1, -1))
-    change = (ahead - behind) / 2
-    explained_part = (pull_back(stage, image, noise, change) * nudge).sum()
-    return bool(explained_part < _LEAST_EXPLAINED * change.square().sum())
+    explained_part = whole = 0.0
+    for own in (noise.child(f"nudge {attempt}") for attempt in range(tries)):
+        chance = replace(own, uses=None)
+        # Off the 8-bit levels, which lie as far from any rounding step as a point can.
+        point = image + _DITHER * (2 * chance.uniform(image) - 1) * (image > 0) * (image < 1)
+        nudge = _NUDGE * chance.child("direction").normal(image)
+        nudge *= (point - 0.5).abs() + nudge.abs() < 0.5  # A clamp has a kink at 0 and at 1.
+        point = point.where(nudge != 0, image)
+        with torch.no_grad():
+            ahead, behind = (stage(point + s * nudge, own, Solve(probing=True)) for s in (1, -1))
+        change = (ahead - behind) / 2
+        explained_part += float((pull_back(stage, point, own, change) * nudge).sum())
+        whole += float(change.square().sum())
+    return explained_part < _LEAST_EXPLAINED * whole
 
 
 def _gradient_fault(stage: Stage, image: Tensor, noise: Noise) -> str | None:

@@ -62,4 +62,6 @@ class PulledBack(Stage):
             return output
         likeness = self.substitute(images, noise, solve) if self.substitute else images
         likeness = resized(likeness, output.shape[2:])
+        if likeness.shape[1] != output.shape[1]:
+            likeness = likeness.mean(1, keepdim=True)
         return output + (likeness - likeness.detach())

@@ -14,7 +14,7 @@ from robeval.attacks.transfer import Transfer
 from robeval.errors import InputError
 from robeval.evaluation.diagnostics import RIVALS, STAGE_GRADIENT, UNBOUNDED
 from robeval.evaluation.report import ImageResult, Report
-from robeval.evaluation.statistics import chance_of_fall
+from robeval.evaluation.statistics import chance_of_fall, chance_of_fall_in_draws
 from robeval.reports import wording
 from robeval.runs.manifest import differences
 from robeval.runs.store import Store
@@ -114,11 +114,20 @@ class Robustness:
         replay = self._evaluate(folder, **quick)
         for key, old, new in differences(facts["protocol"], _protocol(replay)):
             pytest.fail(f"In '{path}', {key} was {old}; it is now {new}. {_UPDATE}", pytrace=False)
-        _compare("On the baseline's own images", before, replay, false_alarm_rate / 2, folder)
-        _compare("Under a new attack", before, self.report, false_alarm_rate / 2, self.folder)
+        draws, after = replay.robust.draws, _shares(replay)
+        # The same images differ only by the defense's noise. Without noise, any fall is real.
+        noise = (
+            chance_of_fall_in_draws(before, after, draws)
+            if replay.random
+            else float(sum(after) >= sum(before))
+        )
+        if noise <= false_alarm_rate / 2:
+            _fail_fall("On the baseline's own images", before, replay, folder)
+        if chance_of_fall(before, _shares(self.report), draws) <= false_alarm_rate / 2:
+            _fail_fall("Under a new attack", before, self.report, self.folder)
 
     def _write(self, path: Path) -> None:
-        shares = torch.tensor([image.robust for image in self.report.images], dtype=torch.float64)
+        shares = torch.tensor(_shares(self.report), dtype=torch.float64)
         tensors = load_file(self.folder / "adversarial.safetensors") | {"robust": shares}
         facts = {"format": BASELINE_FORMAT, "protocol": _protocol(self.report)}
         Store(path.parent).save(path.name, tensors, facts)
@@ -137,12 +146,13 @@ def _calls(report: Report, stage: str | None = None) -> float:
     return total / report.robust.n
 
 
-def _compare(title: str, before: list[float], report: Report, rate: float, folder: Path) -> None:
-    after = [image.robust for image in report.images]
-    if (chance := chance_of_fall(before, after, report.robust.draws)) <= rate:
-        fall = f"from {sum(before) / len(before):.1%} to {report.robust.accuracy:.1%}"
-        flipped = _flipped(report.images, before)
-        _fail(f"{title}, robust accuracy fell {fall} (p = {chance:.2g}).{flipped}", folder)
+def _shares(report: Report) -> list[float]:
+    return [image.robust for image in report.images]
+
+
+def _fail_fall(title: str, before: list[float], report: Report, folder: Path) -> None:
+    fall = f"from {sum(before) / len(before):.1%} to {report.robust.accuracy:.1%}"
+    _fail(f"{title}, robust accuracy fell {fall}.{_flipped(report.images, before)}", folder)
 
 
 def _flipped(images: list[ImageResult], before: list[float]) -> str:

@@ -73,7 +73,10 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
         raise InputError(f"'{first}' and '{second}' share no images. Run both on the same data.")
     reports, ids = [summarise(own) for own in results], {image_id for image_id, _ in shared}
     images = [sorted((i for i in r.images if i.id in ids), key=lambda i: i.id) for r in reports]
-    cautions = []
+    cautions, specs = [], list(differences(reports[0].spec, reports[1].spec))
+    models = any(key.startswith(("defense", "classifier", "data")) for key, *_ in specs)
+    if not (models or results[0].manifest.responds_like(results[1].manifest)):
+        cautions.append("The models give other outputs, though no recorded setting differs.")
     for name, report in zip((first, second), reports, strict=True):
         if failed := [check.name for check in report.diagnostics if check.passed is False]:
             cautions.append(f"{name} failed these diagnostics: {', '.join(failed)}.")
@@ -84,6 +87,6 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
         n=len(ids),
         clean=Difference.of(*([image.clean for image in own] for own in images)),
         robust=Difference.of(*([image.robust for image in own] for own in images)),
-        differences=list(differences(reports[0].spec, reports[1].spec)),
+        differences=specs,
         cautions=cautions,
     )

@@ -13,7 +13,7 @@ from robeval.evaluation.report import Report
 from robeval.evaluation.statistics import Accuracy
 from robeval.evaluation.verdict import Scores, combined
 from robeval.reports import html, wording
-from robeval.reports.robustbench import read_model_info
+from robeval.reports.robustbench import is_model_info, read_model_info
 from robeval.runs.examples import examples
 from robeval.runs.manifest import differences
 from robeval.runs.opening import open_results
@@ -78,7 +78,14 @@ def _found(source: Path) -> list[Path]:
         return [source]
     runs = [file.parent for file in sorted(source.rglob("run.json"))]
     found = [folder for folder in runs if Store(folder).manifest().kind == "run"]
-    if not (found := found if runs else sorted(source.rglob("*.json"))):
+    # RobustBench's entries for common corruptions have no Lp threat model.
+    files = (
+        file for file in source.rglob("*.json") if not file.parent.name.startswith("corruptions")
+    )
+    found += sorted(
+        file for file in files if not Store(file.parent).is_run() and is_model_info(file)
+    )
+    if not found:
         raise InputError(f"'{source}' holds no run and no RobustBench JSON file. Check the path.")
     return found
 
@@ -91,16 +98,22 @@ def _opened(folder: Path) -> _Run:
     return _Run(results, report, f"runs/{digest}.html")
 
 
-def _models(run: _Run) -> dict[str, Any]:
-    spec = run.report.spec
-    return {"defense": spec["defense"] | {"name": None}, "classifier": spec["classifier"]}
+def _same_models(*runs: _Run) -> bool:
+    """Hashes miss a module's plain attributes, which show in its outputs."""
+    first, second = (run.results.manifest for run in runs)
+    one, other = (
+        {"defense": m.spec["defense"] | {"name": None}, "classifier": m.spec["classifier"]}
+        for m in (first, second)
+    )
+    known = first.response and second.response
+    return bool(known) and first.responds_like(second) and not any(differences(one, other))
 
 
 def _run_entries(runs: list[_Run]) -> Iterator[tuple[Any, Board, Entry]]:
     boards: dict[Any, list[list[_Run]]] = defaultdict(list)
     for run in runs:
         key = frozenset(run.results.image_digests().items()), *run.report.spec["threat"].values()
-        same = (g for g in boards[key] if not any(differences(_models(g[0]), _models(run))))
+        same = (g for g in boards[key] if _same_models(g[0], run))
         if (group := next(same, None)) is None:
             boards[key].append(group := [])
         group.append(run)

@@ -1,6 +1,7 @@
 """RobustBench's model_info files."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from robeval.errors import InputError, explained
 from robeval.evaluation.report import Report
-from robeval.limits import within_size
 from robeval.reports import wording
 from robeval.settings import Settings, validating
+from robeval.text import read_text
 from robeval.threat import parse_number
 
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -44,17 +45,23 @@ def read_model_info(file: Path) -> tuple[ModelInfo, dict[str, Any]]:
     """With its threat model, whose norm the file leaves to its folder's name or to its eps."""
     try:
         with explained("It is not JSON in UTF-8", "Check the file."), validating():
-            fields = json.loads(within_size(file, "settings").read_text(encoding="utf-8-sig"))
+            fields = json.loads(read_text(file, "settings"))
             info = ModelInfo(**fields)
     except InputError as error:
         raise InputError(
             f"'{file}' is no RobustBench entry for L-infinity or L2. {error}"
         ) from error
-    by_radius = "linf" if info.eps < 0.2 else "l2"
-    norm = (
-        file.parent.name.lower() if file.parent.name.lower() in wording.NORM_TITLES else by_radius
+    folder, stated = (
+        file.parent.name.lower(),
+        re.search(rf"{_MARK} in the (\w+) norm", info.footnote or ""),
     )
+    by_radius = "linf" if info.eps < 0.2 else "l2"
+    norm = next(n for n in (stated and stated[1], folder, by_radius) if n in wording.NORM_TITLES)
     return info, {"norm": norm, "eps": info.eps}
+
+
+def is_model_info(file: Path) -> bool:
+    return b'"autoattack_acc"' in file.read_bytes()
 
 
 class Credits(Settings):
@@ -102,14 +109,15 @@ def _standard_accuracy(report: Report) -> float | None:
         "targets": 9,
         "queries": 5000,
     }
-    rows = zip(report.spec["attacks"], report.attacks, strict=True)
+    rows = zip(report.spec["attacks"], report.attacks, strict=False)
     return next(
         (row.robust.accuracy for own, row in rows if published.items() <= own.items()), None
     )
 
 
 def _footnote(report: Report, ran_standard: bool) -> str:
-    text = f"{_MARK} on {report.robust.n} images ({report.spec['subset']})."
+    norm, subset = report.spec["threat"]["norm"], report.spec["subset"]
+    text = f"{_MARK} in the {norm} norm on {report.robust.n} images ({subset})."
     if not ran_standard:
         text += " autoattack_acc is the result of other attacks than AutoAttack standard."
     if report.random:

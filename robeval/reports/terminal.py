@@ -38,7 +38,9 @@ def print_table(
     console.print("", table, "", sep="\n")
 
 
-def forecast(estimates: Sequence[Estimate], workers: int) -> Iterator[tuple[str, str]]:
+def forecast(
+    estimates: Sequence[Estimate], workers: int, on_cpu: bool
+) -> Iterator[tuple[str, str]]:
     for position, estimate in enumerate(estimates):
         part, calls = estimate.part, estimate.calls
         counts = [
@@ -54,7 +56,8 @@ def forecast(estimates: Sequence[Estimate], workers: int) -> Iterator[tuple[str,
     bound = "at least" if "unknown" in lengths else "at most" if "at most" in lengths else "about"
     seconds = sum(estimate.seconds for estimate in estimates) / workers
     memory = max(estimate.memory_bytes for estimate in estimates)
-    each = f" for each of {workers} workers" if workers > 1 else ""
+    each = f" for each of {workers} processes" if workers > 1 else ""
+    each += "; on this machine's CPU, not the cluster's devices" if on_cpu else ""
     yield (
         "Estimate",
         f"{bound} {wording.duration(seconds)}; about {wording.size(memory)} of memory{each}",

@@ -93,7 +93,8 @@ def asides(attack: AttackResult) -> Iterator[str]:
 def cautions(report: Record, done: int) -> Iterator[str]:
     if not report.finished:
         yield (
-            f"This run is unfinished: the figures are of {done} of {report.spec['n']} images. "
+            f"This run is unfinished: the figures are of {done} of {report.spec['n']} images, "
+            "and of the attacks shown. "
             "Repeat its command to go on."
         )
     for plan in report.later_plans:

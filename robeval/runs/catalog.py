@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robeval.errors import InputError, explained, look_up
-from robeval.limits import within_size
 from robeval.plugins import existing_file
+from robeval.text import read_text
 
 Kind = Literal["defense", "attack"]
 Table = dict[str, Any]
@@ -24,9 +24,9 @@ def entries(kind: Kind) -> dict[str, Path]:
 
 
 def read_toml(file: str | Path) -> Table:
-    path = within_size(existing_file(file), "settings")
+    path = existing_file(file)
     with explained(f"Cannot read '{file}'", "Save it as TOML in UTF-8."):
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(read_text(path, "settings"))
 
 
 def read_entry(kind: Kind, name: str | Path) -> tuple[str, Table]:

@@ -25,7 +25,7 @@ from robeval.gradients.system import System
 from robeval.hardware import Plan
 from robeval.noise import Noise
 from robeval.runs.estimate import Part
-from robeval.runs.job import Job, Subject, Unit
+from robeval.runs.job import Job, Subject, Unit, response
 from robeval.runs.journal import Journal
 from robeval.runs.manifest import Manifest
 from robeval.runs.results import NothingYet, Row, done_units
@@ -61,8 +61,8 @@ class Certification(Job):
         super().__init__(subject, smoothing, resources, plan)
         spec = {key: getattr(smoothing, key) for key in ("draws", "selection_draws", "alpha")}
         self.describe(spec | {"sigmas": list(self.rows.values())}, _UNIT_SIZE)
-        # It depends on the first sigma, which a run that grows may change.
-        self.manifest.response = None
+        # Without smoothing, since a run that grows may have another first sigma.
+        self.manifest.response = response(System(self.defense, self.classifier, self.example, plan))
 
     def prepare(self) -> None:
         self.systems = {

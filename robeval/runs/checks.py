@@ -10,14 +10,13 @@ from torch import Tensor
 
 from robeval.attacks.attack import Attack
 from robeval.attacks.losses import margin
-from robeval.attacks.pgd import PGD
 from robeval.cost import Workload
 from robeval.defenses.defense import CLASSIFIER, run_stages
 from robeval.defenses.stage import Solve
 from robeval.errors import InputError
 from robeval.evaluation import diagnostics
 from robeval.evaluation.diagnostics import AGREEMENT, DEAR, NO_WHITE_BOX, RIVALS, UNBOUNDED
-from robeval.evaluation.findings import cheap_square
+from robeval.evaluation.findings import BLIND_PGD, SHORT_PGD, cheap_square
 from robeval.evaluation.report import Diagnostic
 from robeval.evaluation.verdict import correct_shares, predicted
 from robeval.gradients.batching import CALL_BYTES
@@ -36,7 +35,6 @@ from robeval.threat import Linf, Threat, unit_length
 BUDGET_SHARE = 0.1
 _LEAST_IMAGES, _MOST_IMAGES = 2, 16
 _VERDICT_DRAWS, _QUERIES = 2, 500
-_SHORT_PGD = PGD(steps=20, loss="margin", momentum=0.75, normalise_draws=True)
 
 
 class Check(NamedTuple):
@@ -54,11 +52,13 @@ class Checks:
 
     def __post_init__(self) -> None:
         self.job = self.worker.job
+        self.knowledge = self.job.manifest.knowledge
         self.draws = min(_VERDICT_DRAWS, self.worker.protocol.draws)
 
     def run(self, journal: Journal) -> Result:
         job, manifest = self.job, self.job.manifest
         self.results = Results(job.store, manifest)
+        self.knowledge = self.results.knowledge
         verdict = job.system.real.workload(
             manifest.spec["draws"] + manifest.spec["selection_draws"]
         )
@@ -110,14 +110,14 @@ class Checks:
         )
 
     def _check(self, name: str) -> Check | str:
-        system, knowledge = self.job.system, self.job.manifest.knowledge
+        system, knowledge = self.job.system, self.knowledge
         first = next((a for n, a in self.attacks.items() if knowledge[n] == "white-box"), None)
         if first is None:
             return NO_WHITE_BOX
         if name == AGREEMENT:
             return self._agreement(first)
         if name == UNBOUNDED:
-            attack: Attack = _SHORT_PGD.replace(
+            attack: Attack = SHORT_PGD.replace(
                 **first.part(GradientChoice).values(), step_size=0.1, final_step_size=0.02
             )
             return self._attacking(attack, partial(self._unbounded, attack))
@@ -126,11 +126,7 @@ class Checks:
             return "The run has such an attack."
         if kind == "blind" and not system.defense.stages:
             return "There is no defense to be blind to."
-        attack = (
-            _SHORT_PGD.replace(gradient="blind")
-            if kind == "blind"
-            else cheap_square(system).replace(steps=_QUERIES)
-        )
+        attack = BLIND_PGD if kind == "blind" else cheap_square(system).replace(steps=_QUERIES)
         try:
             return self._attacking(attack, partial(self._rival, kind, attack))
         except InputError:
@@ -153,7 +149,8 @@ class Checks:
 
     def _unbounded(self, attack: Attack, ids: Sequence[int], journal: Journal) -> Diagnostic:
         shares = self._shares(UNBOUNDED, attack, Linf(1), ids, journal)
-        return diagnostics.unbounded(shares, self.job.manifest.classes)
+        clean = correct_shares(self.results.clean.scores.predictions, self.results.labels)
+        return diagnostics.unbounded(shares[clean[: len(ids)] > 0.5], self.job.manifest.classes)
 
     def _rival(self, kind: str, attack: Attack, ids: Sequence[int], journal: Journal) -> Diagnostic:
         shares = self._shares(RIVALS[kind], attack, self.worker.threat, ids, journal)

@@ -7,8 +7,9 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,13 +21,14 @@ from robeval.evaluation.findings import Findings
 from robeval.gradients.system import System
 from robeval.hardware import Plan, can_follow, following, is_out_of_memory
 from robeval.models.network import Network
-from robeval.runs.estimate import Part
+from robeval.runs.estimate import Estimate, Part, estimates
 from robeval.runs.journal import Journal
 from robeval.runs.manifest import Manifest, in_units
 from robeval.runs.progress import Progress
 from robeval.runs.spec import Resources, Sample
 from robeval.runs.store import NEW_FOLDER, Facts, Store, Tensors
 
+T = TypeVar("T")
 DEFAULT_ROOT = Path("robeval-runs")
 _RESPONSE_LOGITS = 10
 
@@ -47,6 +49,11 @@ class Unit:
     work: float
     do: Callable[[Journal], tuple[Tensors, Facts]]
     needs: Sequence[str] = ()
+
+
+def response(system: System) -> list[float] | None:
+    replayable = all(trait.replayable for trait in system.real.traits.values())
+    return system.real.response[0, :_RESPONSE_LOGITS].nan_to_num().tolist() if replayable else None
 
 
 class Job:
@@ -87,7 +94,7 @@ class Job:
         """All the images that a job on `ids` reads."""
         return ids
 
-    def describe(self, spec: dict[str, Any], unit_size: int, **facts: Any) -> None:
+    def describe(self, spec: dict[str, Any], unit_size: int) -> None:
         real, names = self.system.real, self.dataset.names
         spec = self.sample.part(Sample).record() | spec
         spec |= {
@@ -97,7 +104,6 @@ class Job:
             "classifier": self.classifier.identity(),
             "data": {"source": self.dataset.source, "sha256": self._digest(self.ids)},
         }
-        replayable = all(trait.replayable for trait in real.traits.values())
         unit_size = self.resources.unit_size or unit_size
         self.manifest = Manifest(
             kind=self.kind,
@@ -108,10 +114,7 @@ class Job:
             files={i: names[i] for i in self.ids.tolist()} if names else None,
             classes=real.response.shape[1],
             findings=Findings.of(self.system),
-            response=real.response[0, :_RESPONSE_LOGITS].nan_to_num().tolist()
-            if replayable
-            else None,
-            **facts,
+            response=response(self.system),
         )
 
     def _digest(self, ids: Tensor) -> str:
@@ -121,6 +124,14 @@ class Job:
         """The same for the same run, so that repeating a command finds its work."""
         digest = hashlib.sha256(json.dumps(self.manifest.spec).encode()).hexdigest()[:10]
         return DEFAULT_ROOT / "-".join([*re.findall(r"\w+", self.defense.name[:40]), digest])
+
+    def adopted(self, stored: Manifest) -> Manifest:
+        """Take over what the stored run added of its own accord."""
+        return stored
+
+    def follow_up(self) -> bool:
+        """Add the work that the finished job turns out to need, if any."""
+        return False
 
     def obstacle(self, stored: Manifest) -> str | None:
         if obstacle := stored.obstacle(self.manifest):
@@ -138,7 +149,10 @@ class Job:
             return None
         if not store.is_run():
             raise InputError(f"'{folder}' exists and is not a run. Choose another --out.")
-        if obstacle := self.obstacle(stored := store.manifest()):
+        # An attack that failed before it saved anything may be corrected, or left out.
+        if obstacle := self.obstacle(
+            stored := self.adopted(store.manifest()).trimmed(store.has_begun)
+        ):
             raise InputError(f"'{folder}' holds another run: {obstacle}. {NEW_FOLDER}")
         return stored
 
@@ -150,7 +164,7 @@ class Job:
             stored = self.check_folder(folder) or self._inherit(folder)
             if stored:
                 self.manifest = stored.grown(self.manifest)
-            if self.manifest != stored or not self.store.is_run():
+            if not self.store.is_run() or self.manifest != self.store.manifest():
                 self.store.write_text("run.json", self.manifest.model_dump_json(indent=1))
         plan = self.resources.overriding(self.manifest.plan)
         if sharers and can_follow(plan, self.plan, sharers):
@@ -195,32 +209,55 @@ class Job:
                     if not self.store.has(unit.file) and all(map(self.store.has, unit.needs)):
                         self._claim(unit, waiting)
 
+    def finish(self, show_progress: bool, shard: tuple[int, int] = (0, 1)) -> bool:
+        """Whether all is done, or else other shards have yet to finish."""
+        self.work(show_progress, shard)
+        if self.pending():
+            return False
+        while self.follow_up():
+            self.begin(self.store.folder, sharers=None)
+            self.work(show_progress)
+        return True
+
+    def estimates(self) -> list[Estimate]:
+        return self._within_memory(
+            lambda: estimates(self.system, self.parts(), len(self.manifest.units[0]))
+        )
+
     def _claim(self, unit: Unit, wait: bool) -> None:
         end = self.progress.n + unit.work
         with self.store.claimed(unit.file, wait) as mine:
             if not mine:
                 return
-            while not self.store.has(unit.file):
-                self._attempt(unit)
+            if not self.store.has(unit.file):
+                self._check_unchanged()
+                self._within_memory(partial(self._do, unit))
         self.progress.update(max(min(end, self.progress.total) - self.progress.n, 0))
 
-    def _attempt(self, unit: Unit) -> None:
+    def _check_unchanged(self) -> None:
+        with self.store.claimed("run.json"):
+            if obstacle := self.manifest.obstacle(self.store.manifest()):
+                raise InputError(f"Another process changed '{self.store.folder}': {obstacle}.")
+
+    def _do(self, unit: Unit) -> None:
         journal = Journal(self.store, unit.file, self.example.device, self.resources.save_every)
-        try:
-            with following(self.plan):
-                tensors, facts = unit.do(journal)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        else:
-            costs = {account: asdict(cost) for account, cost in journal.costs.items()}
-            self.store.save(unit.file, tensors, facts | costs | {"plan": self.plan.record()})
-            journal.discard()
-            return
-        # Out here, since the exception holds on to the graphs.
-        gc.collect()
-        torch.cuda.empty_cache()
-        self.follow(self._smaller_plan())
+        with following(self.plan):
+            tensors, facts = unit.do(journal)
+        costs = {account: asdict(cost) for account, cost in journal.costs.items()}
+        self.store.save(unit.file, tensors, facts | costs | {"plan": self.plan.record()})
+        journal.discard()
+
+    def _within_memory(self, action: Callable[[], T]) -> T:
+        while True:
+            try:
+                return action()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Out here, since the exception holds on to the graphs.
+            gc.collect()
+            torch.cuda.empty_cache()
+            self.follow(self._smaller_plan())
 
     def _smaller_plan(self) -> Plan:
         batchings = [pipeline.batching for pipeline in self.system.pipelines()]

@@ -66,6 +66,10 @@ def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     return attack
 
 
+def attack_title(name: str | Path) -> str:
+    return _attack_entry(name)[0]
+
+
 def _attack_entry(name: str | Path) -> tuple[str, Table]:
     text, catalog = str(name), entries("attack")
     is_type = text.partition(":")[0] in _SCHEMES or (":" in text and not text.endswith(".toml"))

@@ -1,7 +1,7 @@
 """run.json: all that decides a run's results, and how one run may grow into another."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -11,6 +11,7 @@ from robeval.attacks.attack import Knowledge
 from robeval.evaluation.findings import Findings
 from robeval.evaluation.report import FORMAT
 from robeval.hardware import Plan
+from robeval.runs.rows import attack_row
 
 # These may grow without undoing any work.
 _LISTS, _GROWING = ("attacks", "sigmas"), ("n", "data", "extra", "thorough")
@@ -51,13 +52,26 @@ class Manifest(BaseModel):
             if key not in _GROWING and (found := next(differences(stored, new, key), None)):
                 return "{} was {:.60}, and is now {:.60}".format(*map(str, found))
         if not set(self.ids) <= set(wanted.ids):
-            remedy = "a multiple of that" if self.spec["subset"] == "spread" else "more"
+            remedy = (
+                "twice that, four times, and so on" if self.spec["subset"] == "spread" else "more"
+            )
             return f"n was {self.spec['n']}, and is now {wanted.spec['n']}; it can be {remedy}"
         return None
 
     def responds_like(self, wanted: "Manifest") -> bool:
         pairs = zip(self.response or [], wanted.response or [], strict=False)
         return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)
+
+    def trimmed(self, has_begun: Callable[[str], bool]) -> "Manifest":
+        """Without the attacks at the end whose rows have not begun."""
+        attacks = list(self.spec.get("attacks", []))
+        while attacks and not has_begun(attack_row(len(attacks) - 1)):
+            attacks.pop()
+        return (
+            self.model_copy(update={"spec": self.spec | {"attacks": attacks}})
+            if self.kind == "run"
+            else self
+        )
 
     def grown(self, wanted: "Manifest") -> "Manifest":
         """The wanted run, with the stored units and rows where they were."""

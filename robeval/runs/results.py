@@ -72,13 +72,22 @@ class Results:
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store, self.manifest = store, manifest
-        self.names = [attack["name"] for attack in manifest.spec["attacks"]]
+        # An attack that was added and has finished nothing does not hide those that have.
+        begun = manifest.trimmed(lambda row: bool(done_units(store, manifest, [row])))
+        self.names = [attack["name"] for attack in begun.spec["attacks"]]
         self.row_names = [CLEAN, *map(attack_row, range(len(self.names)))]
         self.indices = done_units(store, manifest, self.row_names)
-        if not self.indices:
+        if not (self.names and self.indices):
             raise NothingYet(store, manifest)
         self.clean, *self.attacks = filter(None, map(self.row, self.row_names))
         self.ids = [image_id for index in self.indices for image_id in manifest.units[index]]
+        self.knowledge = {name: manifest.knowledge[name] for name in self.names}
+        for name, row in zip(self.names, self.attacks, strict=True):
+            # Whether another library's attack takes gradients shows only once it has run.
+            if self.knowledge[name] == "white-box" and not any(
+                f.get("differentiated", True) for f in row.facts
+            ):
+                self.knowledge[name] = "gradient-free"
         self.labels = self.clean.tensors["labels"]
         self.choice = strongest([row.scores for row in (self.clean, *self.attacks)])
 
@@ -87,7 +96,7 @@ class Results:
 
     def knowing(self, knowledge: str | None) -> dict[str, Row]:
         rows = zip(self.names, self.attacks, strict=True)
-        return {n: row for n, row in rows if knowledge in (None, self.manifest.knowledge[n])}
+        return {n: row for n, row in rows if knowledge in (None, self.knowledge[n])}
 
     def combined(self, knowledge: str | None = None) -> Scores:
         """Of all attacks, or of those with this knowledge."""

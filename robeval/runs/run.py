@@ -1,22 +1,27 @@
 """A run: attacks on a defended classifier, divided into work units."""
 
+import json
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from robeval.attacks.attack import Attack
+from robeval.attacks.attack import Attack, Null
 from robeval.cost import Workload
 from robeval.errors import InputError
-from robeval.evaluation.findings import fallback_attacks
+from robeval.evaluation.diagnostics import called_for
+from robeval.evaluation.findings import FALLBACKS, fallback_attack, foreseen_fallbacks
 from robeval.gradients.system import System
 from robeval.hardware import Plan
 from robeval.runs.checks import BUDGET_SHARE, Checks
 from robeval.runs.estimate import Part
 from robeval.runs.job import Job, Subject, Unit
-from robeval.runs.manifest import in_units
+from robeval.runs.manifest import Manifest, in_units
+from robeval.runs.results import Results
 from robeval.runs.rows import CLEAN, CLEAN_LARGE, attack_row, checks_file, unit_file
 from robeval.runs.spec import Protocol, Resources
+from robeval.runs.summary import summarise
 from robeval.runs.worker import Worker
 from robeval.threat import Threat
 
@@ -44,21 +49,52 @@ class Run(Job):
                 "The defense draws from a generator of its own, so its noise cannot be known. "
                 "Use torch's global generator, or leave out known-noise."
             )
+        if not attacks:
+            raise InputError("There is no attack. For the clean accuracy alone, give 'null'.")
         for attack in attacks.values():
-            attack.check(system, self.dataset, self.ids)
-        added = fallback_attacks(system, system.gradient_faults(), attacks)
-        self.attacks = attacks | (
-            {n: a for n, a in added if n not in attacks} if protocol.fallback else {}
+            attack.check(system, threat, self.dataset, self.ids)
+        self.attacks = dict(attacks)
+        self._first = next(
+            (a for a in attacks.values() if a.knowledge(system) == "white-box"), None
         )
         spec = {
             **{key: getattr(protocol, key) for key in ("draws", "selection_draws", "clean_n")},
             "extra": sorted(set(protocol.extra)),
             "thorough": protocol.thorough,
             "threat": {"norm": threat.norm, "eps": threat.eps},
-            "attacks": [a.identity() | {"name": name} for name, a in self.attacks.items()],
+            "attacks": [],
         }
-        knowledge = {name: attack.knowledge(system) for name, attack in self.attacks.items()}
-        self.describe(spec, real.batching.unit_size, knowledge=knowledge)
+        self.describe(spec, real.batching.unit_size)
+        for name, attack in attacks.items():
+            self._list(name, attack)
+        if self._first:
+            self._fall_back(foreseen_fallbacks(system, self._first))
+
+    def _list(self, name: str, attack: Attack) -> None:
+        self.attacks[name] = attack
+        self.manifest.spec["attacks"].append(
+            json.loads(json.dumps(attack.identity() | {"name": name}))
+        )
+        self.manifest.knowledge[name] = attack.knowledge(self.system)
+
+    def _fall_back(self, names: Iterable[str], stored: bool = False) -> bool:
+        """Whether any was added. One is not needed beside a user's attack of the same kind."""
+        before = len(self.attacks)
+        for name in names if self.protocol.fallback or stored else []:
+            if self._first and name not in self.attacks:
+                attack = fallback_attack(name, self.system, self._first)
+                kind = attack.knowledge(self.system)
+                if stored or kind == "white-box" or kind not in self.manifest.knowledge.values():
+                    self._list(name, attack)
+        return len(self.attacks) > before
+
+    def adopted(self, stored: Manifest) -> Manifest:
+        self._fall_back((name for name in stored.knowledge if name in FALLBACKS), stored=True)
+        return stored
+
+    def follow_up(self) -> bool:
+        report = summarise(Results(self.store, self.manifest))
+        return report.robust.accuracy > 0 and self._fall_back(called_for(report.diagnostics))
 
     def prepare(self) -> None:
         self.system = System(self.defense, self.classifier, self.example, self.plan)
@@ -121,7 +157,7 @@ class Run(Job):
                 )
                 for part in parts
             ]
-        moved = sum(attack.identity()["type"] != "null" for attack in self.attacks.values())
+        moved = sum(type(attack) is not Null for attack in self.attacks.values())
         verdicts = 1 + moved + len(self.attacks) * ("8-bit" in protocol.extra)
         workload = self._verdict() * (n * verdicts) + system.real.workload(1) * len(self.large_ids)
         parts.append(Part("selection and verdict", workload, protocol.draws, system.real))

@@ -78,6 +78,14 @@ class Store:
         finally:
             lock.release()
 
+    def has_begun(self, row: str) -> bool:
+        """Has anyone saved work of this row, or is anyone at it?"""
+        for file in self.folder.glob(f".locks/units-{row}-*.lock"):
+            with self.claimed(file.stem, wait=False) as mine:
+                if not mine:
+                    return True
+        return any(self.folder.glob(f"units/{row}/*"))
+
     def has(self, name: str) -> bool:
         """Is the file there and undamaged?"""
         if name not in self._sound:

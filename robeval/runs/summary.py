@@ -50,7 +50,11 @@ def summarise(results: Results) -> Report:
     rows = [results.clean, *results.attacks, *filter(None, [*optional, checks])]
     attacks = [_attack_result(results, position) for position in range(len(results.names))]
     return Report(
-        **record(manifest, rows, len(results.ids) == spec["n"] and all(optional)),
+        **record(
+            manifest,
+            rows,
+            (len(results.ids), len(attacks)) == (spec["n"], len(spec["attacks"])) and all(optional),
+        ),
         clean=clean,
         robust=Accuracy.of(results.combined().predictions, labels),
         clean_large=Accuracy.of(large.tensors["predictions"], large.tensors["labels"])
@@ -87,7 +91,7 @@ def _attack_result(results: Results, position: int) -> AttackResult:
     return AttackResult(
         name=name,
         robust=Accuracy.of(combined([results.clean.scores, row.scores]).predictions, labels),
-        knowledge=results.manifest.knowledge[name],
+        knowledge=results.knowledge[name],
         gradients={stage: ", ".join(used) for stage, used in modes.items()},
         iterations=math.ceil(iterations / len(labels)),
         seconds=cost.seconds,
@@ -137,6 +141,7 @@ def _diagnostics(
     yield from diagnostics.of_models(clean, manifest.classes, findings)
     stages = [stage["name"] for stage in manifest.spec["defense"]["stages"]]
     yield from diagnostics.of_attacks(attacks, stages, findings.masked)
+    yield from diagnostics.step_loss(attacks, manifest.spec["attacks"][: len(attacks)])
     white_box = correct_shares(results.combined("white-box").predictions, results.labels)
     logged = {name: _curves(row) for name, row in results.knowing("white-box").items()}
     yield diagnostics.convergence({n: c["margin"] for n, c in logged.items() if c}, white_box > 0)

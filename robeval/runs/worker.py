@@ -59,7 +59,8 @@ class Worker:
         facts = {
             "gradients": attack.gradient_modes(state, problem),
             "iterations": float(log["iterations"].sum()),
-            "stalled": int((log["terms"].flatten(1).any(1) & ~log["moved"]).sum()),
+            "stalled": int((log["asked"] & ~log["moved"]).sum()),
+            "differentiated": bool(log["asked"].any()),
             "outside_threat_model": int(outside.sum()),
         }
         if problem.targets is not None:

@@ -112,7 +112,7 @@ def _done(
     with lent(subject, usable_device(resources.device)), TemporaryDirectory() as scratch:
         job = build(resources.plan())
         job.begin(Path(out or scratch).expanduser())
-        job.work(progress)
+        job.finish(progress)
         if out:
             publish(job.store)
         return load_report(job.store.folder)

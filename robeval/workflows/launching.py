@@ -30,8 +30,7 @@ def launch(job: Job, spec: Spec, folder: Path, progress: bool) -> Report | Certi
     if spec.workers > 1:
         _share_out(job, spec, progress)
     # After workers, this is what any that died left undone.
-    job.work(progress, spec.share())
-    return None if job.pending() else publish(job.store)
+    return publish(job.store) if job.finish(progress, spec.share()) else None
 
 
 def _devices(spec: Spec, plan: Plan) -> list[str]:
@@ -73,6 +72,8 @@ def _end_with_parent() -> None:
 
 def _work(spec: Spec, folder: Path, plan: Plan) -> None:
     torch.set_num_threads(plan.threads)
+    if plan.device != "cpu":
+        torch.cuda.set_device(plan.device)  # For users' code that says only `.cuda()`.
     job = prepare(spec, plan)
     job.begin(folder, sharers=None)
     job.work(False, spec.share(), wait=False)

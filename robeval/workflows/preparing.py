@@ -13,6 +13,9 @@ Spec = RunSpec | CertifySpec
 
 
 def prepare(spec: Spec, plan: Plan | None = None) -> Job:
+    if spec.slurm is not None:
+        # Here it is only checked; the device is for the compute nodes.
+        spec = spec.replace(device="cpu")
     threat = spec.threat() if isinstance(spec, RunSpec) else None
     device = usable_device(plan.device if plan else spec.device)
     dataset = load_data(spec.data, spec.image_size)

@@ -25,8 +25,7 @@ class _Task:
     def __call__(self, spec: Spec, folder: Path) -> None:
         job = prepare(spec)
         job.begin(folder)
-        job.work(False, spec.share())
-        if not job.pending():
+        if job.finish(False, spec.share()):
             publish(job.store)
 
     def checkpoint(self, *arguments: Any) -> Any:
@@ -63,7 +62,7 @@ def run_on_slurm(job: Job, spec: Spec, folder: Path) -> Report | CertifiedReport
     _wait(tasks)
     job.store = Store(folder)
     if job.store.is_run():
-        job.manifest = job.store.manifest()
+        job.manifest = job.adopted(job.store.manifest())
     if not job.store.is_run() or job.pending():
         raise InputError(f"The Slurm job ended unfinished. See {logs}, then repeat the command.")
     return publish(job.store)

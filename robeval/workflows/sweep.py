@@ -13,6 +13,7 @@ from robeval.errors import InputError, unknown_name
 from robeval.limits import MOST_SWEEP_POINTS
 from robeval.runs.catalog import flattened, parse_value
 from robeval.runs.job import DEFAULT_ROOT
+from robeval.runs.loading import attack_title
 from robeval.runs.spec import Launch, RunSpec
 
 Grid = dict[str, list[Any]]
@@ -37,9 +38,9 @@ def parse_grid(variations: list[str]) -> Grid:
 
 
 def sweep_folder(base: RunSpec, grid: Grid) -> Path:
-    """The same when the values change, so that a larger grid finds the points that are done."""
+    """The same when the values or `n` change, so that a larger sweep finds the finished work."""
     return (
-        base.out or DEFAULT_ROOT / f"sweep-{_digest([base.request(), list(grid)])}"
+        base.out or DEFAULT_ROOT / f"sweep-{_digest([base.replace(n=None).request(), list(grid)])}"
     ).expanduser()
 
 
@@ -54,9 +55,17 @@ def points(base: RunSpec, grid: Grid) -> list[Point]:
     if (count := math.prod(map(len, grid.values()))) > MOST_SWEEP_POINTS:
         raise InputError(f"The grid has {count} points, past the limit of {MOST_SWEEP_POINTS}.")
     folder = sweep_folder(base, grid)
-    return [
-        _point(base, dict(zip(grid, row, strict=True)), folder) for row in product(*grid.values())
-    ]
+    rows = product(*grid.values())
+    found = [_point(base, dict(zip(grid, row, strict=True)), folder) for row in rows]
+    everyones = {attack_title(name) for point in found for name in point.spec.attacks}
+    return [point._replace(spec=_checked(point.spec, everyones)) for point in found]
+
+
+def _checked(spec: RunSpec, everyones_attacks: set[str]) -> RunSpec:
+    """Without the settings of attacks that only other points run."""
+    spec.threat()
+    others = tuple(f"{name}." for name in everyones_attacks - set(map(attack_title, spec.attacks)))
+    return spec.replace(set={k: v for k, v in spec.set.items() if not k.startswith(others)})
 
 
 def _point(base: RunSpec, values: Mapping[str, Any], folder: Path) -> Point:

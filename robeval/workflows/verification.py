@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from robeval.data.references import DataReference
 from robeval.errors import InputError, explained
-from robeval.evaluation.statistics import Accuracy, chance_of_fall
+from robeval.evaluation.statistics import Accuracy, chance_of_fall_in_draws
 from robeval.evaluation.verdict import Judge, admit, correct_shares, predicted
 from robeval.gradients.system import System
 from robeval.hardware import choose_plan, usable_device
@@ -69,7 +69,10 @@ def verify(
     stored, fresh = results.combined().predictions, torch.cat(predictions)
     shared = min(draws, spec["draws"])
     before, after = (correct_shares(own[:, :shared], labels) for own in (stored, fresh))
-    chance = 2 * min(chance_of_fall(before, after, shared), chance_of_fall(after, before, shared))
+    chance = 2 * min(
+        chance_of_fall_in_draws(before, after, shared),
+        chance_of_fall_in_draws(after, before, shared),
+    )
     return Verification(
         outside=outside,
         stored=Accuracy.of(stored, labels),
