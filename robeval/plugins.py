@@ -34,7 +34,7 @@ def source_digest(reference: str) -> str | None:
 
 def definition_digest(definition: Any) -> str | None:
     """The hash of a user's class or function: of its whole file, unless that is the script."""
-    if definition.__module__.partition(".")[0] == "robeval":
+    if str(definition.__module__).partition(".")[0] == "robeval":
         return None
     with suppress(OSError, TypeError):
         if definition.__module__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -52,3 +53,17 @@ def unbroken(unbroken_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
     long_run.write_inputs(tmp_path)
     return long_run.outcome(unbroken_folder)
+
+
+@pytest.fixture
+def plugin_options(request):
+    """What loads robeval's plugin, if its entry point is not installed."""
+    installed = request.config.pluginmanager.has_plugin("robeval")
+    return () if installed else ("-p", "robeval.integrations.pytest_plugin")
+
+
+@pytest.fixture
+def run_pytest(pytester, plugin_options, monkeypatch):
+    """In this process. pytester would unload what a run imports, and torch cannot load twice."""
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda _: None)
+    return partial(pytester.runpytest_inprocess, *plugin_options, "-p", "no:cacheprovider")

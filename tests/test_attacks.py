@@ -110,7 +110,8 @@ def test_lucky_errors_do_not_end_the_search(name):
     images = toys.last_state(attack, classifier, x, labels, threat, defense)["images"]
     gained = losses.margin(classifier(images), labels) - losses.margin(classifier(x), labels)
     reach = threat.eps * classifier[1].weight.diff(dim=0).norm(1)
-    assert (gained / reach).min() > 0.3
+    # The package's own step control follows one draw, and may go back to a lucky start.
+    assert (gained / reach).min() > (0 if name == "autoattack-rand" else 0.3)
     assert (gained / reach).mean() > 0.65
 
 
@@ -163,7 +164,7 @@ def test_published_verdicts_stand_beside_ours_with_their_controls():
         attack_named("autoattack-rand", {"steps": 5, "draws": 1}),
         attack_named("bpda-eot", {"steps": 3, "verdict_copies": 150}),
     ]
-    report = evaluate(Unreliable(), data, attacks=attacks)
+    report = evaluate(Unreliable(), data, attacks=attacks, fallback=False)
     chained, hill = (attack.own_verdict for attack in report.attacks)
     assert report.robust.accuracy == pytest.approx(0.8, abs=0.03)
     assert (chained.share, chained.control) == pytest.approx((0.8**3, 0.8**3), abs=0.06)

@@ -23,11 +23,12 @@ def test_it_keeps_to_its_budget(budget):
 def test_what_broken_images_save_goes_to_the_others():
     classifier, threat = toys.linear_classifier(), robeval.Linf(0.012)
     x, labels = toys.labelled(classifier, 30)
-    state = toys.last_state(robeval.Ladder(), classifier, x, labels, threat, toys.noisy(0.005))
+    attack = robeval.Ladder(budget=300)
+    state = toys.last_state(attack, classifier, x, labels, threat, toys.noisy(0.005))
     standing = toys.linear_optimum(classifier, x, labels, threat)
     assert not (state["broken"] & standing).any()
-    assert state["spent"][state["broken"]].median() < 200
-    assert state["spent"][standing].min() > 1000
+    assert state["spent"][state["broken"]].median() < 100
+    assert state["spent"][standing].min() > 400
 
 
 def test_it_stops_once_every_image_is_broken():

@@ -104,7 +104,7 @@ def test_a_sound_run_passes_every_diagnostic_and_keeps_to_a_tenth():
         for choice in (False, True)
     )
     assert all(diagnostics(thorough).values())
-    assert diagnostics(quick)["unbounded-attack"]
+    assert diagnostics(quick)["gradient-agreement"]
     assert diagnostics(quick)["gradient-free-attack"] is None
 
     def calls(*costs):

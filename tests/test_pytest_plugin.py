@@ -24,35 +24,22 @@ def test_it(robustness):
 
 
 @pytest.fixture
-def run(pytester, request):
-    """In this process, with the plugin loaded by name unless its entry point is installed."""
-    # pytester unloads what a run imports, and torch's modules cannot be loaded twice.
-    import matplotlib.backends.backend_svg  # noqa: F401
-
-    import robeval.integrations.pytest_checks  # noqa: F401
-
-    installed = request.config.pluginmanager.has_plugin("robeval")
-    plugin = () if installed else ("-p", "robeval.integrations.pytest_plugin")
-
+def run(pytester, run_pytest):
     def run(check=None, *options, shift=0, eps=0.002, seed=0, defense="defense"):
         if check:
             pytester.makepyfile(test_it=CHECKS.format(**locals()))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda _: None)
-            sys.modules.pop("test_it", None)
-            return pytester.runpytest_inprocess(*plugin, "-p", "no:cacheprovider", *options)
+        sys.modules.pop("test_it", None)
+        return run_pytest(*options)
 
     return run
 
 
-def test_an_unrelated_run_imports_no_torch(pytester, monkeypatch, request):
+def test_an_unrelated_run_imports_no_torch(pytester, monkeypatch, plugin_options):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     pytester.makepyfile(
         "from sys import modules as m\ndef test(): assert 'robeval' in m and 'torch' not in m"
     )
-    installed = request.config.pluginmanager.has_plugin("robeval")
-    plugin = () if installed else ("-p", "robeval.integrations.pytest_plugin")
-    pytester.runpytest_subprocess(*plugin).assert_outcomes(passed=1)
+    pytester.runpytest_subprocess(*plugin_options).assert_outcomes(passed=1)
 
 
 def test_the_example_project(run, pytester):
@@ -70,7 +57,7 @@ def test_the_example_project(run, pytester):
     ("check", "options", "said"),
     [
         ("assert_accuracy(0.95)", {}, "*Images that flipped: * (100% to *"),
-        ("assert_accuracy(0.8, lower_end=True)", {}, "*The lower end*"),
+        ("assert_accuracy(result.report.robust.accuracy, lower_end=True)", {}, "*The lower end*"),
         ("assert_cost(calls=15)", {}, "*took 16 network calls an image*"),
         (
             "assert_gradients_not_masked()",

@@ -110,12 +110,12 @@ def small_networks(monkeypatch, tmp_path):
         assert reference.partition(":")[0] + ":" in loaders
         if options.get("scale", 2) != 2:
             return toys.upscaler(options["scale"]).float()
-        if "pocket" not in loaders:
-            return load(kind, toys.saved(toys.latent_parts(), tmp_path), loaders)
         return pocket(kind, tuple(loaders.items()), **options)
 
-    for module in (classifier, denoiser, upscaler, latent_upscaler):
+    for module in (classifier, denoiser, upscaler):
         monkeypatch.setattr(module, "load_reference", swapped)
+    toys.saved(toys.latent_parts(), tmp_path / "latent")
+    monkeypatch.setattr(latent_upscaler.pipelines, "pipeline_folder", lambda _: tmp_path / "latent")
     monkeypatch.setattr("robeval.runs.job.estimates", lambda *_: [])
     monkeypatch.setattr("robeval.reports.terminal.forecast", lambda *_, **__: [])
     monkeypatch.setattr("robeval.reports.html.page", lambda *_: "")
@@ -136,6 +136,7 @@ def test_the_papers_spec_runs_at_small_scale(spec, cli, small_networks):
         options += ["--set", "diffusion.t=2"] * ("iosd" not in text)
     if command == "sweep":
         options += ["--draws", 1, "--selection-draws", 1]
+        options += ["--vary", "diffusion.reverse_t=1,3"] * ("reverse_t" in text)
         options += ["--vary", "diffusion.t=2,3"] * bool(re.search(r"diffusion.t = \[", text))
     for setting in (
         "autoattack-standard.queries=2",

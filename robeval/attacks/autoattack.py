@@ -14,6 +14,7 @@ from robeval.attacks.whole import AttackedModel, WholeAttack
 from robeval.cost import Workload
 from robeval.gradients.system import System
 from robeval.limits import MOST_STEPS
+from robeval.threat import by_row
 
 _LEAST_CLASSES = {"apgd-dlr": 3, "apgd-t": 4}
 _CHOOSING_DRAWS = 4
@@ -104,14 +105,14 @@ class AutoAttack(WholeAttack):
     def _strongest(
         self, images: Tensor, candidates: list[tuple[Tensor, Tensor]], problem: Problem
     ) -> Tensor:
-        def margins(points: Tensor, own: Problem) -> Tensor:
-            return own.margins(own.logits(points, "choice", _CHOOSING_DRAWS)).mean(1)
+        def margins(points: Tensor) -> Tensor:
+            return problem.margins(problem.logits(points, "choice", _CHOOSING_DRAWS)).mean(1)
 
-        images, best = images.clone(), margins(images, problem)
+        # Whole batches: a user's module repeats its noise only on the same rows.
+        best = margins(images)
         for rows, points in candidates:
-            found = margins(points, problem[rows])
-            better = found > best[rows]
-            images[rows[better]], best[rows[better]] = points[better], found[better]
+            found = margins(candidate := images.index_copy(0, rows, points))
+            images, best = candidate.where(by_row(found > best), images), found.maximum(best)
         return images
 
     def own_verdict(self, state: AttackState, problem: Problem) -> OwnVerdict | None:

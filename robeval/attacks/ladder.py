@@ -32,6 +32,8 @@ _ASSESSING_DRAWS, _ASSESSING_FINENESS = 4, 7 / 3
 # In standard deviations of an image's margin over the draws.
 _SURELY = 3
 _AIMED_SHARE = 0.6
+# By default an image is given up after a round for every target, if none gained this share.
+_PATIENCE, _LEAST_GAIN = 12, 0.01
 
 
 @register_attack("ladder")
@@ -88,6 +90,7 @@ class Ladder(PGD):
             **dict.fromkeys(("broken", "racing"), zero.bool()),
             **dict.fromkeys(("best", "paused"), state["images"]),
             "spent": zero,
+            "stale": zero,
             "aim": problem.labels,
         }
 
@@ -119,9 +122,10 @@ class Ladder(PGD):
         """The next round that any image needs and the pool can pay for."""
         budget, draws = self._budget(rungs), self.draws if problem.random else 1
         brevity = min(budget / (_LEAST_GRADIENTS * rungs.gradient_calls(1, 1)), 1)
+        exhausted = state["stale"] >= (torch.inf if self.budget else _PATIENCE)
         # A polish may find nobody in doubt, and then the round after it is tried.
         for number in range(clock.round + 1, clock.round + 3):
-            plan, wanting = nth_round(number), ~state["broken"]
+            plan, wanting = nth_round(number), ~(state["broken"] | exhausted)
             each, fixed = (
                 rungs.gradient_calls(plan.fineness, draws),
                 self._assessing_calls(rungs, problem),
@@ -191,14 +195,23 @@ class Ladder(PGD):
 
     def _assessing_calls(self, rungs: Rungs, problem: Problem) -> float:
         problem, draws = self._assessing(rungs, problem)
-        return rungs.forward_calls(problem.view, draws)
+        return rungs.forward_calls(problem.view, draws) * (1 + _follows_batch(problem))
 
     def _assessed(self, state: AttackState, rungs: Rungs, problem: Problem) -> AttackState:
         """On the same draws after every round, so that the rounds compare fairly."""
-        state = state | {"spent": state["spent"] + self._assessing_calls(rungs, problem)}
+        spent = state["spent"] + self._assessing_calls(rungs, problem)
+        state = state | {"spent": spent, "stale": state["stale"] + 1}
         problem, draws = self._assessing(rungs, problem)
+        if _follows_batch(problem):
+            again = problem.margins(problem.logits(state["best"], "assessment", draws)).mean(1)
+            state["margin"] = again.where(state["margin"].isfinite(), state["margin"])
         margins = problem.margins(problem.logits(state["images"], "assessment", draws))
         return _best_kept(state, margins, problem)
+
+
+def _follows_batch(problem: Problem) -> bool:
+    """A user's module gives other noise on other rows, so the best must be assessed anew."""
+    return problem.random and any(trait.unkeyed for trait in problem.view.traits.values())
 
 
 def _nearest(wanting: Tensor, margins: Tensor, count: float) -> Tensor:
@@ -217,6 +230,7 @@ def _best_kept(state: AttackState, margins: Tensor, problem: Problem) -> AttackS
         "best": state["images"].where(by_row(better), state["best"]),
         "margin": margin.where(better, state["margin"]),
         "sureness": sureness.where(better, state["sureness"]),
+        "stale": state["stale"] * (margin - _LEAST_GAIN * margin.abs() <= state["margin"]),
         "broken": broken,
         "racing": state["racing"] & ~broken,
     }

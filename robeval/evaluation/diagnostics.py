@@ -131,8 +131,8 @@ def _is_rising(curves: Tensor) -> bool:
 
 
 def _first_and_last_fifths(curve: Tensor) -> list[float]:
-    """The start, the best fifth before the last, and the last."""
-    *earlier, last = (float(part.mean()) for part in curve.tensor_split(min(len(curve), _PARTS)))
+    """The start, the best before the last fifth, and the best within it."""
+    *earlier, last = (float(part.max()) for part in curve.tensor_split(min(len(curve), _PARTS)))
     return [float(curve[0]), max(earlier), last]
 
 

@@ -60,8 +60,11 @@ def foreseen_fallbacks(system: System, first: Attack) -> Iterator[str]:
     faults, modes, stages = system.gradient_faults(), first.modes(), system.real.stages
     if any(modes.get(name, modes.get("default")) != "bpda" for name in _misleading(faults)):
         yield BPDA_FALLBACK
-    # The identity is a poor likeness of some stages, and only their author knows of which.
-    opaque = any(stages[name].runs_users_code() and not stages[name].surrogate() for name in faults)
+    opaque = any(
+        stages[name].runs_users_code()
+        and not (stages[name].surrogate() or system.real.traits[name].near_identity)
+        for name in faults
+    )
     affordable = all(stage.forward_steps == 1 for stage in stages.values())
     if CLASSIFIER in faults or (opaque and affordable):
         yield SQUARE_FALLBACK

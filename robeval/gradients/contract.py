@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from robeval.defenses.defense import as_defense
 from robeval.defenses.stage import Solve, Stage
+from robeval.errors import InputError
 from robeval.gradients.traits import probe
 from robeval.noise import Noise
 
@@ -34,7 +35,10 @@ def _checked_output(
     name: str, stage: Stage, images: Tensor, noise: Noise
 ) -> tuple[Tensor, str | None]:
     given = images.clone()
-    output = stage(given, noise)
+    try:
+        output = stage(given, noise)
+    except InputError as error:
+        return given, f"must give one finite image for each: {error}".rstrip(".")
     if output.ndim != 4 or len(output) != len(images) or not output.isfinite().all():
         return output, f"must give one finite image for each, but gave shape {tuple(output.shape)}"
     if not torch.equal(given, images):

@@ -38,6 +38,8 @@ class Traits:
     """`MISSING`, `ZERO`, `NOT_FINITE`, or the error that it raised."""
     misleading: bool
     """It has a gradient, which misses much of what the stage does."""
+    near_identity: bool
+    """So that BPDA's gradient is a fair likeness."""
     step_bytes: int
     """The autograd graph of one step, for one image."""
     example: Tensor
@@ -85,6 +87,8 @@ def _probe_stage(name: str, stage: Stage, image: Tensor) -> tuple[Traits, Tensor
         shares_noise=unkeyed and _treats_copies_alike(stage, image, copies),
         gradient_fault=fault,
         misleading=suspect and _is_misleading(stage, image, noise, min(copies, _MOST_NUDGES)),
+        near_identity=output.shape == image.shape
+        and bool((output - image).std() < image.std() / 3),
         step_bytes=step_bytes,
         example=image,
     )

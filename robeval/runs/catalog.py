@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from robeval.errors import InputError, explained, look_up
 from robeval.plugins import existing_file
-from robeval.text import read_text
 
 Kind = Literal["defense", "attack"]
 Table = dict[str, Any]
@@ -24,6 +23,8 @@ def entries(kind: Kind) -> dict[str, Path]:
 
 
 def read_toml(file: str | Path) -> Table:
+    from robeval.text import read_text
+
     path = existing_file(file)
     with explained(f"Cannot read '{file}'", "Save it as TOML in UTF-8."):
         return tomllib.loads(read_text(path, "settings"))
