@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from robeval.workflows.evaluate import evaluate as evaluate
     from robeval.workflows.verification import verify as verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "APGD": "attacks.apgd",

@@ -30,6 +30,9 @@ class Cost:
             max(self.peak_memory_bytes, other.peak_memory_bytes),
         )
 
+    def calls(self) -> "Workload":
+        return Workload(dict(self.forward_calls), dict(self.backward_calls))
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -40,6 +43,11 @@ class Workload:
 
     def __add__(self, other: "Workload") -> "Workload":
         return Workload(_added(self.forward, other.forward), _added(self.backward, other.backward))
+
+    def total(self, stage: str | None = None) -> float:
+        """Both ways, of one stage or of all."""
+        both = (*self.forward.items(), *self.backward.items())
+        return sum(count for name, count in both if stage in (None, name))
 
     def __mul__(self, times: float) -> "Workload":
         sides = self.forward, self.backward

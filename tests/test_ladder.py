@@ -9,7 +9,7 @@ from robeval.cost import metered
 
 
 def calls(cost, stage):
-    return cost.forward_calls[stage] + cost.backward_calls[stage]
+    return cost.calls().total(stage)
 
 
 @pytest.mark.parametrize("budget", [200, 800, 3000])

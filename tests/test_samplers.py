@@ -243,3 +243,23 @@ def test_the_coarse_solve_with_merged_noise_has_the_same_law():
     assert merged.std().item() == pytest.approx(same.std().item(), rel=0.02)
     fine = stage(x, noise)
     assert toys.cosine(same - 0.7, fine - 0.7) > 0.95 > 0.8 > toys.cosine(merged - 0.7, fine - 0.7)
+
+
+def test_an_extrapolated_solve_equals_its_fine_steps_and_beats_the_held_one():
+    stage, x, noise = (
+        robeval.VPSDE(model=toys.ideal_denoiser(0.5, 0.1)),
+        toys.images(20),
+        toys.keyed(20),
+    )
+    coarse, own = stage.extrapolated(5, True), noise.child(0)
+    (v,), estimates = stage.start(2 * x - 1, own.child("start")), []
+    for position, level in enumerate(range(100, 0, -1)):
+        signal, spread = stage.alpha_bar(level) ** 0.5, (1 - stage.alpha_bar(level)) ** 0.5
+        if level in (100, 72, 46, 25, 9):
+            estimates.append((level, (v - spread * stage.model(v, level)) / signal))
+        (there, older), (here, clean) = (estimates[:1] + estimates)[-2:]
+        clean = clean + (clean - older) * (here - level) / max(there - here, 1)
+        v = stage.move(v, (v - signal * clean) / spread, own.child(position).normal(v), level)
+    assert torch.allclose(coarse(x, noise), (v + 1) / 2)
+    errors = [(form(x, noise) - stage(x, noise)).norm() for form in (coarse, stage.coarse(5, True))]
+    assert errors[0] < errors[1]

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from robeval.attacks.losses import margin
 from robeval.attacks.problem import Problem
-from robeval.cost import Workload
 from robeval.gradients.choice import GradientChoice, Mode
 from robeval.gradients.pipeline import Objective, Pipeline
 from robeval.gradients.system import System
@@ -53,17 +52,15 @@ class Rungs:
             key=lambda n: real.stages[n].forward_steps * real.traits[n].step_bytes,
         )
 
-    def _calls(self, workload: Workload) -> float:
-        return workload.forward[self._dearest] + workload.backward[self._dearest]
-
     def gradient_calls(self, fineness: float, draws: int, true_output: bool = False) -> float:
         """Recomputing is left out, so that the plan does not change what a budget buys."""
-        return self._calls(
-            self.view(fineness, true_output).workload(draws, gradient=True, recomputing=False)
+        workload = self.view(fineness, true_output).workload(
+            draws, gradient=True, recomputing=False
         )
+        return workload.total(self._dearest)
 
     def forward_calls(self, view: Pipeline, draws: int) -> float:
-        return self._calls(view.workload(draws))
+        return view.workload(draws).total(self._dearest)
 
 
 def lowest_useful_rungs(rungs: Rungs, problem: Problem, pool: float) -> tuple[Rungs, float]:

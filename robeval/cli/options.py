@@ -63,6 +63,9 @@ LAUNCH = {
 }
 
 
+RUN = MODELS | THREAT | SAMPLE | VERDICT | LAUNCH
+
+
 def taking(*groups: Options) -> Callable[[Command], Command]:
     """Give a command that has `**options` these, in the signature that typer reads."""
 

@@ -3,11 +3,7 @@
 from typing import Any
 
 from robeval.cli.options import (
-    LAUNCH,
-    MODELS,
-    SAMPLE,
-    THREAT,
-    VERDICT,
+    RUN,
     DryRun,
     SpecFile,
     settings,
@@ -15,7 +11,7 @@ from robeval.cli.options import (
 )
 
 
-@taking(MODELS, THREAT, SAMPLE, VERDICT, LAUNCH)
+@taking(RUN)
 def run(spec: SpecFile = None, dry_run: DryRun = False, **options: Any) -> None:
     """Attack a defended classifier and report its robust accuracy. Repeat a command to resume."""
     from robeval.cli.jobs import carry_out

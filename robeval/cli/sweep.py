@@ -3,11 +3,7 @@
 from typing import Any
 
 from robeval.cli.options import (
-    LAUNCH,
-    MODELS,
-    SAMPLE,
-    THREAT,
-    VERDICT,
+    RUN,
     DryRun,
     SpecFile,
     option,
@@ -18,7 +14,7 @@ from robeval.cli.options import (
 GRID = {"vary": option(list[str], "KEY=A,B,...", "A key and its values. May be repeated.")}
 
 
-@taking(GRID, MODELS, THREAT, SAMPLE, VERDICT, LAUNCH)
+@taking(GRID, RUN)
 def sweep(spec: SpecFile = None, dry_run: DryRun = False, **options: Any) -> None:
     """Run every point of a grid, and write one table and one figure. Repeat a command to resume."""
     from robeval.cli.jobs import announced

@@ -102,6 +102,5 @@ class System:
     def work(self, workload: Workload) -> float:
         """One number for a workload, the same on any machine: the activations that it makes."""
         return sum(
-            trait.step_bytes * (workload.forward.get(name, 0) + workload.backward.get(name, 0))
-            for name, trait in self.real.traits.items()
+            trait.step_bytes * workload.total(name) for name, trait in self.real.traits.items()
         )

@@ -139,11 +139,7 @@ def _protocol(report: Report) -> dict[str, Any]:
 
 
 def _calls(report: Report, stage: str | None = None) -> float:
-    counts = (
-        side for a in report.attacks for side in (a.cost.forward_calls, a.cost.backward_calls)
-    )
-    total = sum(count for side in counts for name, count in side.items() if stage in (None, name))
-    return total / report.robust.n
+    return sum(attack.cost.calls().total(stage) for attack in report.attacks) / report.robust.n
 
 
 def _shares(report: Report) -> list[float]:

@@ -119,7 +119,7 @@ def _run_entries(runs: list[_Run]) -> Iterator[tuple[Any, Board, Entry]]:
         group.append(run)
     for key, groups in boards.items():
         spec = groups[0][0].report.spec
-        data = f"{Path(spec['data']['source']).name}, {spec['n']} images ({spec['subset']})"
+        data = f"{wording.short(spec['data']['source'])}, {spec['n']} images ({spec['subset']})"
         board = Board(data, wording.threat_title(spec["threat"]), _OUR_VERDICT)
         yield from ((key, board, _merged(group, groups)) for group in groups)
 
@@ -139,13 +139,13 @@ def _merged(runs: list[_Run], rivals: list[list[_Run]]) -> Entry:
     attacks = [attack for run in runs for attack in run.report.attacks]
     adaptive = any(attack.knowledge == "white-box" for attack in attacks)
     failed = {c.name for run in runs for c in run.report.diagnostics if c.passed is False}
-    calls = (
-        sum(c.values()) for a in attacks for c in (a.cost.forward_calls, a.cost.backward_calls)
-    )
     return Entry(
         defense=first.report.spec["defense"]["name"],
         detail=", ".join(
-            [first.report.spec["classifier"]["source"], *_distinctions(first, rivals)]
+            [
+                wording.short(first.report.spec["classifier"]["source"]),
+                *_distinctions(first, rivals),
+            ]
         ),
         clean=first.report.clean.accuracy,
         robust=robust.accuracy,
@@ -154,7 +154,7 @@ def _merged(runs: list[_Run], rivals: list[list[_Run]]) -> Entry:
         flags=sorted(failed - {"adaptive-attack"} if adaptive else failed),
         interval=robust.interval,
         seconds=sum(attack.seconds for attack in attacks) / robust.n,
-        calls=sum(calls) / robust.n,
+        calls=sum(attack.cost.calls().total() for attack in attacks) / robust.n,
         ranked=adaptive,
     )
 

@@ -38,7 +38,10 @@ def accuracy_cells(title: str, result: Accuracy) -> dict[str, Cell]:
 
 def report_rows(report: Report | CertifiedReport) -> Iterator[dict[str, Cell]]:
     spec = report.spec
-    models = {"Defense": spec["defense"]["name"], "Classifier": spec["classifier"]["source"]}
+    models = {
+        "Defense": spec["defense"]["name"],
+        "Classifier": wording.short(spec["classifier"]["source"]),
+    }
     if isinstance(report, CertifiedReport):
         lines = {f"{c.sigma:g}": c.accuracy for c in report.curves} | {"envelope": report.envelope}
         for sigma, shares in lines.items():

@@ -1,5 +1,6 @@
 """Figures and specs in words, the same in every form of report."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,11 @@ def radius(threat: Mapping[str, Any]) -> str:
 
 def threat_title(threat: Mapping[str, Any]) -> str:
     return f"{NORM_TITLES[threat['norm']]} {radius(threat)}"
+
+
+def short(reference: str) -> str:
+    """A reference without the folders of its own machine."""
+    return re.sub(r"(^|[:@])(\.*|~)/[^:@]*/", r"\1", reference.rstrip("/"))
 
 
 def interval(bounds: tuple[float, float]) -> str:

@@ -91,29 +91,19 @@ class Certification(Job):
 
     def _unit(self, name: str, ids: Sequence[int], journal: Journal) -> tuple[Tensors, Facts]:
         images, labels = self.load(ids)
+        pipeline, smoothing = self.systems[name].real, self.smoothing
         chosen, hits, seconds = [], [], []
         for image, image_id in zip(images, ids, strict=True):
+            votes, key = partial(self._votes, pipeline, image), f"{name} {image_id}"
             with journal.metering("cost"):
-                selection, estimation = (
-                    self._votes(
-                        self.systems[name].real,
-                        image,
-                        f"{name} {image_id} {purpose}",
-                        draws,
-                        journal,
-                    )
-                    for purpose, draws in (
-                        ("selection", self.smoothing.selection_draws),
-                        ("estimation", self.smoothing.draws),
-                    )
-                )
+                selection = votes(f"{key} selection", smoothing.selection_draws, journal)
+                estimation = votes(f"{key} estimation", smoothing.draws, journal)
             chosen.append(selection["votes"].argmax())
             hits.append(estimation["votes"][chosen[-1]])
             seconds.append(selection["seconds"] + estimation["seconds"])
         columns = {"predictions": chosen, "hits": hits, "seconds": seconds}
-        return {key: torch.stack(column) for key, column in columns.items()} | {
-            "labels": labels
-        }, {}
+        tensors = {key: torch.stack(column) for key, column in columns.items()}
+        return tensors | {"labels": labels}, {}
 
     @torch.no_grad()
     def _votes(

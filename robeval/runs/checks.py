@@ -64,7 +64,7 @@ class Checks:
         )
         spent = verdict * (len(manifest.ids) * (1 + len(self.attacks)))
         for row in self.results.attacks:
-            spent += Workload(dict(row.cost().forward_calls), dict(row.cost().backward_calls))
+            spent += row.cost().calls()
         found = {}
         with journal.metering("cost"):
             for name, check, count in self._planned(spent):
@@ -103,7 +103,7 @@ class Checks:
             yield name, check, count
 
     def _price(self, workload: Workload, images: int) -> float:
-        steps = sum(workload.forward.values()) + sum(workload.backward.values())
+        steps = workload.total()
         return (
             images * self.job.system.work(workload)
             + steps * CALL_BYTES[self.job.example.device.type]

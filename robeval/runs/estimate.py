@@ -41,45 +41,33 @@ class Estimate:
 
 def estimates(system: System, parts: list[Part], images: int) -> list[Estimate]:
     """`images` is the size of a work unit."""
-    device = system.example.device
-    held = (
-        torch.cuda.memory_allocated(device)
-        if device.type == "cuda"
-        else psutil.Process().memory_info().rss
-    )
 
     @cache
     def step(name: str, rows: int, real: bool, gradient: bool) -> Cost:
-        return _one_step(
-            system.real if real else system.view(GradientChoice()), name, rows, gradient
-        )
+        pipeline = system.real if real else system.view(GradientChoice())
+        return _one_step(pipeline, name, rows, gradient)
 
-    found = []
-    for part in parts:
+    def estimate(part: Part) -> Estimate:
         pipeline, calls, seconds = part.pipeline, Workload(), 0.0
-        differentiated = any(part.workload.backward.values())
-        limit = (
-            pipeline.batching.gradient_rows if differentiated else pipeline.batching.forward_rows
-        )
+        batching, differentiated = pipeline.batching, any(part.workload.backward.values())
+        limit = batching.gradient_rows if differentiated else batching.forward_rows
         batch = min(images * (part.draws if pipeline.random else 1), limit)
         for name, forward in part.workload.forward.items():
             rows = min(batch, images if name in pipeline.shared else batch, _MOST_ROWS)
             backward = part.workload.backward.get(name, 0)
             for count, gradient in ((forward - backward, False), (backward, True)):
                 if count > 0:
-                    with following(system.plan):
-                        cost = step(name, rows, pipeline is system.real and not gradient, gradient)
+                    cost = step(name, rows, pipeline is system.real and not gradient, gradient)
                     seconds += cost.seconds * count / rows
-                    calls += Workload(dict(cost.forward_calls), dict(cost.backward_calls)) * (
-                        count / rows
-                    )
+                    calls += cost.calls() * (count / rows)
         seconds *= _SMALL_BATCHES if part.length == "at most" else 1
-        found.append(
-            Estimate(
-                part, calls, seconds, held + pipeline.batching.bytes_in_use(batch, differentiated)
-            )
-        )
-    return found
+        return Estimate(part, calls, seconds, held + batching.bytes_in_use(batch, differentiated))
+
+    device = system.example.device
+    on_cuda = device.type == "cuda"
+    held = torch.cuda.memory_allocated(device) if on_cuda else psutil.Process().memory_info().rss
+    with following(system.plan):
+        return list(map(estimate, parts))
 
 
 def _one_step(pipeline: Pipeline, name: str, rows: int, gradient: bool) -> Cost:

@@ -1,4 +1,4 @@
-"""What runs and certifications share: a plan, a folder, and work units that anyone may do."""
+"""What runs and certifications share: a plan, a manifest, and the folder that it may grow."""
 
 import gc
 import hashlib
@@ -6,8 +6,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -19,7 +18,7 @@ from robeval.defenses.defense import Defense
 from robeval.errors import InputError
 from robeval.evaluation.findings import Findings
 from robeval.gradients.system import System
-from robeval.hardware import Plan, can_follow, following, is_out_of_memory
+from robeval.hardware import Plan, can_follow, is_out_of_memory
 from robeval.models.network import Network
 from robeval.runs.estimate import Estimate, Part, estimates
 from robeval.runs.journal import Journal
@@ -125,9 +124,8 @@ class Job:
         digest = hashlib.sha256(json.dumps(self.manifest.spec).encode()).hexdigest()[:10]
         return DEFAULT_ROOT / "-".join([*re.findall(r"\w+", self.defense.name[:40]), digest])
 
-    def adopted(self, stored: Manifest) -> Manifest:
+    def adopt(self, stored: Manifest) -> None:
         """Take over what the stored run added of its own accord."""
-        return stored
 
     def follow_up(self) -> bool:
         """Add the work that the finished job turns out to need, if any."""
@@ -149,10 +147,10 @@ class Job:
             return None
         if not store.is_run():
             raise InputError(f"'{folder}' exists and is not a run. Choose another --out.")
+        self.adopt(stored := store.manifest())
         # An attack that failed before it saved anything may be corrected, or left out.
-        if obstacle := self.obstacle(
-            stored := self.adopted(store.manifest()).trimmed(store.has_begun)
-        ):
+        stored = stored.trimmed(store.has_begun)
+        if obstacle := self.obstacle(stored):
             raise InputError(f"'{folder}' holds another run: {obstacle}. {NEW_FOLDER}")
         return stored
 
@@ -194,60 +192,12 @@ class Job:
             shutil.copyfile(unit, target)
         return stored
 
-    def pending(self, shard: tuple[int, int] = (0, 1)) -> list[Unit]:
-        index, count = shard
-        own = (u for u in self.units() if u.position is None or u.position % count == index)
-        return [unit for unit in own if not self.store.has(unit.file)]
-
-    def work(self, show_progress: bool, shard: tuple[int, int] = (0, 1), wait: bool = True) -> None:
-        """Do the units that nobody else is doing, and then, with `wait`, see the others done."""
-        pending = self.pending(shard)
-        self.progress = Progress(sum(unit.work for unit in pending), show_progress)
-        with self.progress:
-            for waiting in (False, True) if wait else (False,):
-                for unit in pending:
-                    if not self.store.has(unit.file) and all(map(self.store.has, unit.needs)):
-                        self._claim(unit, waiting)
-
-    def finish(self, show_progress: bool, shard: tuple[int, int] = (0, 1)) -> bool:
-        """Whether all is done, or else other shards have yet to finish."""
-        self.work(show_progress, shard)
-        if self.pending():
-            return False
-        while self.follow_up():
-            self.begin(self.store.folder, sharers=None)
-            self.work(show_progress)
-        return True
-
     def estimates(self) -> list[Estimate]:
-        return self._within_memory(
+        return self.within_memory(
             lambda: estimates(self.system, self.parts(), len(self.manifest.units[0]))
         )
 
-    def _claim(self, unit: Unit, wait: bool) -> None:
-        end = self.progress.n + unit.work
-        with self.store.claimed(unit.file, wait) as mine:
-            if not mine:
-                return
-            if not self.store.has(unit.file):
-                self._check_unchanged()
-                self._within_memory(partial(self._do, unit))
-        self.progress.update(max(min(end, self.progress.total) - self.progress.n, 0))
-
-    def _check_unchanged(self) -> None:
-        with self.store.claimed("run.json"):
-            if obstacle := self.manifest.obstacle(self.store.manifest()):
-                raise InputError(f"Another process changed '{self.store.folder}': {obstacle}.")
-
-    def _do(self, unit: Unit) -> None:
-        journal = Journal(self.store, unit.file, self.example.device, self.resources.save_every)
-        with following(self.plan):
-            tensors, facts = unit.do(journal)
-        costs = {account: asdict(cost) for account, cost in journal.costs.items()}
-        self.store.save(unit.file, tensors, facts | costs | {"plan": self.plan.record()})
-        journal.discard()
-
-    def _within_memory(self, action: Callable[[], T]) -> T:
+    def within_memory(self, action: Callable[[], T]) -> T:
         while True:
             try:
                 return action()

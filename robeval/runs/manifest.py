@@ -58,6 +58,11 @@ class Manifest(BaseModel):
             return f"n was {self.spec['n']}, and is now {wanted.spec['n']}; it can be {remedy}"
         return None
 
+    def leads_to(self, later: "Manifest") -> bool:
+        """Is `later` this run, grown at most, with each row where it was?"""
+        rows = ((list(_by_name(m.spec.get(key, []))) for m in (self, later)) for key in _LISTS)
+        return all(old == new[: len(old)] for old, new in rows) and not self.obstacle(later)
+
     def responds_like(self, wanted: "Manifest") -> bool:
         pairs = zip(self.response or [], wanted.response or [], strict=False)
         return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)

@@ -1,5 +1,7 @@
 """The names of work units: a row, such as one attack, on a few images."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,5 +23,5 @@ def sigma_row(position: int) -> str:
 
 def checks_file(spec: Mapping[str, Any]) -> str:
     """The dear diagnostics depend on all that came before, so a run that grows repeats them."""
-    depth = "thorough" if spec["thorough"] else "checks"
-    return unit_file(f"{depth}-{spec['n']}-images-{len(spec['attacks'])}-attacks", 0)
+    digest = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
+    return unit_file(f"checks-{digest[:10]}", 0)

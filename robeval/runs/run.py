@@ -88,9 +88,8 @@ class Run(Job):
                     self._list(name, attack)
         return len(self.attacks) > before
 
-    def adopted(self, stored: Manifest) -> Manifest:
+    def adopt(self, stored: Manifest) -> None:
         self._fall_back((name for name in stored.knowledge if name in FALLBACKS), stored=True)
-        return stored
 
     def follow_up(self) -> bool:
         report = summarise(Results(self.store, self.manifest))
@@ -107,11 +106,8 @@ class Run(Job):
         return self.system.real.workload(self.protocol.selection_draws + self.protocol.draws)
 
     def units(self) -> list[Unit]:
-        worker, spec, work = (
-            Worker(self, self.threat, self.protocol),
-            self.manifest.spec,
-            self.system.work,
-        )
+        worker = Worker(self, self.threat, self.protocol)
+        spec, work = self.manifest.spec, self.system.work
         verdict, single = work(self._verdict()), work(self.system.real.workload(1))
         attacks = {row["name"]: self.attacks[row["name"]] for row in spec["attacks"]}
         costs = {name: work(attack.workload(self.system)) for name, attack in attacks.items()}

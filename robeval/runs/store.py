@@ -84,7 +84,8 @@ class Store:
             with self.claimed(file.stem, wait=False) as mine:
                 if not mine:
                     return True
-        return any(self.folder.glob(f"units/{row}/*"))
+        # Its extra verdicts' rows end in the same number.
+        return any(self.folder.glob(f"units/*-{row.rpartition('-')[2]}/*"))
 
     def has(self, name: str) -> bool:
         """Is the file there and undamaged?"""

@@ -21,6 +21,7 @@ from robeval.models.classifier import load_classifier
 from robeval.reports.files import publish
 from robeval.reports.notebook import load_report
 from robeval.runs.certification import Certification
+from robeval.runs.execution import finish
 from robeval.runs.job import Job, Subject
 from robeval.runs.loading import AttackReference, load_defense, named_attacks
 from robeval.runs.run import Run
@@ -112,7 +113,7 @@ def _done(
     with lent(subject, usable_device(resources.device)), TemporaryDirectory() as scratch:
         job = build(resources.plan())
         job.begin(Path(out or scratch).expanduser())
-        job.finish(progress)
+        finish(job, progress)
         if out:
             publish(job.store)
         return load_report(job.store.folder)

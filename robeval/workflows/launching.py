@@ -15,6 +15,7 @@ from robeval.evaluation.certification import CertifiedReport
 from robeval.evaluation.report import Report
 from robeval.hardware import Plan
 from robeval.reports.files import publish
+from robeval.runs.execution import finish, pending, work
 from robeval.runs.job import Job
 from robeval.runs.progress import Progress
 from robeval.workflows.preparing import Spec, prepare
@@ -30,7 +31,7 @@ def launch(job: Job, spec: Spec, folder: Path, progress: bool) -> Report | Certi
     if spec.workers > 1:
         _share_out(job, spec, progress)
     # After workers, this is what any that died left undone.
-    return publish(job.store) if job.finish(progress, spec.share()) else None
+    return publish(job.store) if finish(job, progress, spec.share()) else None
 
 
 def _devices(spec: Spec, plan: Plan) -> list[str]:
@@ -40,11 +41,11 @@ def _devices(spec: Spec, plan: Plan) -> list[str]:
 
 
 def _share_out(job: Job, spec: Spec, show_progress: bool) -> None:
-    pending = job.pending(spec.share())
-    devices = _devices(spec, job.plan)[: sum(unit.position is not None for unit in pending)]
+    units = pending(job, spec.share())
+    devices = _devices(spec, job.plan)[: sum(unit.position is not None for unit in units)]
     torch.cuda.empty_cache()
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(sum(u.work for u in pending), show_progress))
+        progress = stack.enter_context(Progress(sum(u.work for u in units), show_progress))
         futures: list[Future[None]] = []
         for device in devices:
             # A pool each: when one process of a shared pool dies, the pool ends the others.
@@ -53,7 +54,7 @@ def _share_out(job: Job, spec: Spec, show_progress: bool) -> None:
             plan = job.plan.replace(device=device)
             futures.append(pool.submit(_work, spec, job.store.folder, plan))
         while wait(futures, timeout=1).not_done:
-            done = sum(unit.work for unit in pending if (job.store.folder / unit.file).exists())
+            done = sum(unit.work for unit in units if (job.store.folder / unit.file).exists())
             progress.advance(f"{len(devices)} workers", done - progress.n)
     for error in filter(None, (future.exception() for future in futures)):
         if isinstance(error, InputError):
@@ -76,4 +77,4 @@ def _work(spec: Spec, folder: Path, plan: Plan) -> None:
         torch.cuda.set_device(plan.device)  # For users' code that says only `.cuda()`.
     job = prepare(spec, plan)
     job.begin(folder, sharers=None)
-    job.work(False, spec.share(), wait=False)
+    work(job, False, spec.share(), wait=False)

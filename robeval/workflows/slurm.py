@@ -12,6 +12,7 @@ from robeval.errors import InputError, explained, unknown_name
 from robeval.evaluation.certification import CertifiedReport
 from robeval.evaluation.report import Report
 from robeval.reports.files import publish
+from robeval.runs.execution import finish, pending
 from robeval.runs.job import Job
 from robeval.runs.store import SLURM_LOGS, Store
 from robeval.workflows.preparing import Spec, prepare
@@ -25,7 +26,7 @@ class _Task:
     def __call__(self, spec: Spec, folder: Path) -> None:
         job = prepare(spec)
         job.begin(folder)
-        if job.finish(False, spec.share()):
+        if finish(job, False, spec.share()):
             publish(job.store)
 
     def checkpoint(self, *arguments: Any) -> Any:
@@ -62,8 +63,9 @@ def run_on_slurm(job: Job, spec: Spec, folder: Path) -> Report | CertifiedReport
     _wait(tasks)
     job.store = Store(folder)
     if job.store.is_run():
-        job.manifest = job.adopted(job.store.manifest())
-    if not job.store.is_run() or job.pending():
+        job.adopt(stored := job.store.manifest())
+        job.manifest = stored
+    if not job.store.is_run() or pending(job):
         raise InputError(f"The Slurm job ended unfinished. See {logs}, then repeat the command.")
     return publish(job.store)
 
