@@ -193,6 +193,7 @@ def test_a_branch_that_only_sometimes_leaves_torch_and_a_change_of_channels():
     ("attack", "settings", "failing"),
     [
         ("pgd-eot", {"steps": 2, "target": "least-likely"}, "adaptive-attack"),
+        ("autoattack-standard", {"steps": 1, "queries": 1, "targets": 1}, "eot"),
         ("torchattacks:Square", {"n_queries": 5}, "adaptive-attack"),
         ("diffattack", {"steps": 1, "draws": 1, "gradient": "adjoint"}, "step-loss"),
     ],

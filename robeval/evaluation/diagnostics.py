@@ -151,6 +151,19 @@ def rivalry(kind: str, white_box: Tensor, rival: Tensor, draws: int | None) -> D
     )
 
 
+def averaging(specs: Sequence[Mapping[str, Any]]) -> Diagnostic:
+    """Of a random defense's white-box attacks. Momentum averages over draws too."""
+    averaged = any(
+        spec["draws"] > 1 or spec.get("momentum") or spec.get("arguments", {}).get("eot_iter")
+        for spec in specs
+    )
+    fault = (
+        "The defense is random, but each step followed a single draw, so the figure is too high. "
+        "Set attack.draws=20, or run the default attack."
+    )
+    return outcome("eot", None if averaged else fault, "An attack averaged over draws.")
+
+
 def step_loss(
     attacks: Sequence[AttackResult], specs: Sequence[Mapping[str, Any]]
 ) -> Iterator[Diagnostic]:

@@ -142,6 +142,8 @@ def _diagnostics(
     stages = [stage["name"] for stage in manifest.spec["defense"]["stages"]]
     yield from diagnostics.of_attacks(attacks, stages, findings.masked)
     yield from diagnostics.step_loss(attacks, manifest.spec["attacks"][: len(attacks)])
+    if findings.random and (adaptive := results.knowing("white-box")):
+        yield diagnostics.averaging([a for a in manifest.spec["attacks"] if a["name"] in adaptive])
     white_box = correct_shares(results.combined("white-box").predictions, results.labels)
     logged = {name: _curves(row) for name, row in results.knowing("white-box").items()}
     yield diagnostics.convergence({n: c["margin"] for n, c in logged.items() if c}, white_box > 0)
