@@ -6,6 +6,8 @@ import pytest
 
 # Set before any test imports the hub's client, which reads it once.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The tests run two at a time, on tensors too small to share out.
+os.environ["OMP_NUM_THREADS"] = "1"
 pytest_plugins = ["pytester"]
 
 

@@ -11,6 +11,7 @@ from diffusers import DDIMScheduler, DDPMScheduler, LDMSuperResolutionPipeline
 from diffusers.schedulers import scheduling_ddim, scheduling_ddpm
 
 import robeval
+from robeval.data import cifar10
 from robeval.defenses.stage import STAGES
 from robeval.models.denoiser import Prediction
 from robeval.models.diffusers_models import as_denoiser
@@ -245,7 +246,7 @@ def test_the_coarse_solve_with_merged_noise_has_the_same_law():
     assert toys.cosine(same - 0.7, fine - 0.7) > 0.95 > 0.8 > toys.cosine(merged - 0.7, fine - 0.7)
 
 
-def test_an_extrapolated_solve_equals_its_fine_steps_and_beats_the_held_one():
+def test_an_extrapolated_solve_equals_its_fine_steps():
     stage, x, noise = (
         robeval.VPSDE(model=toys.ideal_denoiser(0.5, 0.1)),
         toys.images(20),
@@ -261,5 +262,13 @@ def test_an_extrapolated_solve_equals_its_fine_steps_and_beats_the_held_one():
         clean = clean + (clean - older) * (here - level) / max(there - here, 1)
         v = stage.move(v, (v - signal * clean) / spread, own.child(position).normal(v), level)
     assert torch.allclose(coarse(x, noise), (v + 1) / 2)
-    errors = [(form(x, noise) - stage(x, noise)).norm() for form in (coarse, stage.coarse(5, True))]
-    assert errors[0] < errors[1]
+
+
+def test_on_photographs_extrapolating_comes_closer_than_holding():
+    stage, noise = robeval.VPSDE(model="pocket"), toys.keyed(2)
+    x = cifar10.sample().read(torch.arange(2))
+    real = stage(x, noise)
+    errors = [
+        (form(5, True)(x, noise) - real).norm() for form in (stage.extrapolated, stage.coarse)
+    ]
+    assert errors[0] < 0.9 * errors[1]

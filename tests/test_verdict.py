@@ -47,7 +47,9 @@ class CoinFlip(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "uniform", [torch.rand, np.random.rand, np.random.default_rng(0).random], ids=str
+    "uniform",
+    [torch.rand, np.random.rand, np.random.default_rng(0).random],
+    ids=["torch", "numpy", "private"],
 )
 def test_a_coin_flip_scores_its_own_rate_after_ten_useless_attacks(uniform):
     data = toys.images(1000, side=2, dtype=torch.float32), torch.zeros(1000)
