@@ -21,6 +21,8 @@ from robeval.noise import Noise
 _MOST_ROWS, _MOST_SECONDS, _MOST_REPEATS = 64, 0.3, 5
 # An attack that retires images is left with small batches, which cost more a call.
 _SMALL_BATCHES = 1.5
+# Reading, hashing, writing and reporting an image, which shows only beside a tiny network.
+_SECONDS_A_STORED_BYTE = 3e-8
 
 
 class Part(NamedTuple):
@@ -29,6 +31,7 @@ class Part(NamedTuple):
     draws: int
     pipeline: Pipeline
     length: str = "fixed"
+    stored_images: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ def estimates(system: System, parts: list[Part], images: int) -> list[Estimate]:
                     seconds += cost.seconds * count / rows
                     calls += cost.calls() * (count / rows)
         seconds *= _SMALL_BATCHES if part.length == "at most" else 1
+        seconds += part.stored_images * system.example.nbytes * _SECONDS_A_STORED_BYTE
         return Estimate(part, calls, seconds, held + batching.bytes_in_use(batch, differentiated))
 
     device = system.example.device

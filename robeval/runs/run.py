@@ -156,5 +156,6 @@ class Run(Job):
         moved = sum(type(attack) is not Null for attack in self.attacks.values())
         verdicts = 1 + moved + len(self.attacks) * ("8-bit" in protocol.extra)
         workload = self._verdict() * (n * verdicts) + system.real.workload(1) * len(self.large_ids)
-        parts.append(Part("selection and verdict", workload, protocol.draws, system.real))
+        judging = Part("selection and verdict", workload, protocol.draws, system.real)
+        parts.append(judging._replace(stored_images=n * verdicts))
         return [*parts, *Checks(Worker(self, self.threat, protocol), self.attacks).parts(parts)]
