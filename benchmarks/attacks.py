@@ -1,22 +1,25 @@
 """Plot robust accuracy against seconds for the ladder and its rivals, under one verdict.
 
-Each rival is cut down to a multiple of the ladder's time. Every attack is a run folder of its own,
-so the command resumes. Results that are too dear to repeat are read from --stored.
+Each rival is cut down to the ladder's time, and the best ones get four times as long too. All are
+rows of one run folder, so the command resumes, and a second copy of it shares the work. Results
+that are too dear to repeat are read from --stored.
 """
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import robeval
 from robeval.evaluation.statistics import Accuracy, clopper_pearson
+from robeval.evaluation.verdict import combined, correct_shares
 from robeval.reports import plots, tables
 from robeval.reports.comparison import Difference
-from robeval.runs.catalog import parse_assignments
+from robeval.runs.catalog import parse_assignments, read_entry
 from robeval.runs.estimate import estimates
+from robeval.runs.execution import pending, work
 from robeval.runs.opening import open_results
 from robeval.runs.spec import RunSpec
-from robeval.workflows.launching import launch
 from robeval.workflows.preparing import prepare
 
 # Each rival's attack and settings, and its published steps for each draw, which cutting keeps.
@@ -28,56 +31,55 @@ RIVALS = {
     "autoattack-rand": ("autoattack-rand", {"gradient": "adjoint"}, 5),
     "torchattacks": ("torchattacks:EOTPGD", {}, 5),
 }
+LONGER = 4
 
 
-def spec_of(base, attack, settings):
-    changes = {f"attack.{key}": value for key, value in settings.items()}
-    return base.replace(attacks=[attack], set=base.set | changes)
-
-
-def measure(base, title, attack, settings):
-    spec, folder = spec_of(base, attack, settings), base.out / title.replace(" ", "-")
-    report = launch(prepare(spec), spec, folder, progress=True)
-    verdict = open_results(folder).attacks[0].cost("verdict_cost").seconds
-    selection = verdict * base.selection_draws / (base.selection_draws + base.draws)
-    return {
-        "title": title,
-        "settings": settings,
-        "seconds": (report.attacks[0].seconds + selection) / report.robust.n,
-        "draws": base.draws,
-        "data": report.spec["data"]["sha256"],
-        "clean": [image.clean for image in report.images],
-        "robust": [image.robust for image in report.images],
-    }
+def measure(base):
+    """Each attack's results by image. The run's diagnostics are left out."""
+    files = sorted(map(str, base.out.glob("*.toml")))
+    job = prepare(base.replace(attacks=base.attacks + files))
+    job.begin(base.out / "run")
+    work(job, [unit for unit in pending(job) if unit.position is not None], show_progress=True)
+    run, results = open_results(base.out / "run"), {}
+    share = base.selection_draws / (base.selection_draws + base.draws)
+    for name, row in zip(run.names, run.attacks, strict=True):
+        selection = share * row.cost("verdict_cost").seconds / len(run.ids)
+        scores = combined([run.clean.scores, row.scores])
+        results[name] = {
+            "title": name,
+            "seconds": row.cost().seconds / len(run.ids) + selection,
+            "selection_seconds": selection,
+            "draws": base.draws,
+            "data": run.manifest.spec["data"]["sha256"],
+            "clean": correct_shares(run.clean.scores.predictions, run.labels).tolist(),
+            "robust": correct_shares(scores.predictions, run.labels).tolist(),
+        }
+    return results
 
 
 def fitted(base, rival, seconds):
-    """Its settings with the steps and draws that take about this long an image."""
+    """Its settings with the steps and draws that take about this long an image, or more."""
     attack, settings, steps_a_draw = RIVALS[rival]
     foreign = attack.startswith("torchattacks")
-    job = prepare(spec_of(base, "pgd-eot" if foreign else attack, settings))
-    (own,), system = job.attacks.values(), job.system
-
-    def time_of(steps, draws):
-        workload = own.replace(steps=steps, draws=draws).workload(system)
-        part = job.parts()[0]._replace(workload=workload, draws=draws, length="fixed")
-        return estimates(system, [part], len(job.manifest.units[0]))[0].seconds
-
-    passes = 10 * seconds / time_of(10, 1)
+    job = prepare(base.replace(attacks=["pgd-eot" if foreign else attack]))
+    own, system = next(iter(job.attacks.values())).replace(**settings), job.system
+    workload = own.replace(steps=10, draws=1).workload(system)
+    part = job.parts()[0]._replace(workload=workload, draws=1, length="fixed")
+    passes = 10 * seconds / estimates(system, [part], len(job.manifest.units[0]))[0].seconds
     draws = max(round((passes / steps_a_draw) ** 0.5), 1)
-    steps = max(round(passes / draws), 1)
+    steps = math.ceil(passes / draws)
+    table = {"type": attack} if foreign else read_entry("attack", attack)[1]
     # With few steps, the published size could not cross the ball.
     size = "alpha" if foreign else "step_size" if isinstance(own, robeval.PGD) else None
     larger = {size: f"eps/{max(steps / 2.5, 1):g}"} if size and steps < 10 else {}
-    return settings | larger | {"steps": steps, "eot_iter" if foreign else "draws": draws}
+    return table | settings | larger | {"steps": steps, "eot_iter" if foreign else "draws": draws}
 
 
-def rival_result(base, rival, multiple, seconds):
+def enter(base, rival, multiple, ladder):
     # Kept, since another timing would choose other settings and so another run.
-    file = base.out / f"{rival}-x{multiple}.json"
-    if not file.exists():
-        file.write_text(json.dumps(fitted(base, rival, multiple * seconds)))
-    return measure(base, f"{rival} x{multiple}", RIVALS[rival][0], json.loads(file.read_text()))
+    if not (file := base.out / f"{rival}-x{multiple}.toml").exists():
+        table = fitted(base, rival, multiple * ladder["seconds"] - ladder["selection_seconds"])
+        file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()))
 
 
 def show(results, out):
@@ -94,7 +96,7 @@ def show(results, out):
             rows.append(
                 {
                     "Attack": result["title"],
-                    "Settings": ", ".join(f"{k}={v}" for k, v in result["settings"].items()),
+                    "Robust accuracy": f"{point.accuracy:.1%}",
                     "Seconds an image": result["seconds"],
                     "Against the ladder": str(Difference.of(result["robust"], ladder["robust"])),
                 }
@@ -114,16 +116,21 @@ def main():
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS))
-    parser.add_argument("--times", nargs="+", type=int, default=[1])
+    parser.add_argument("--best", type=int, default=2, help="how many rivals get longer")
     parser.add_argument("--whole", nargs="*", default=[], help="catalog attacks, run uncut")
     parser.add_argument("--stored", nargs="*", type=Path, default=[])
     options = vars(parser.parse_args())
-    rivals, times, whole, stored = map(options.pop, ("rivals", "times", "whole", "stored"))
-    base = RunSpec(**options | {"set": parse_assignments(options["set"])})
-    results = [ladder := measure(base, "ladder", "ladder", {})]
-    results += [measure(base, name, name, {}) for name in whole]
-    results += [rival_result(base, r, k, ladder["seconds"]) for k in times for r in rivals]
-    show(results + [json.loads(file.read_text()) for file in stored], base.out)
+    rivals, best, whole, stored = map(options.pop, ("rivals", "best", "whole", "stored"))
+    options |= {"set": parse_assignments(options["set"]), "attacks": ["ladder", *whole]}
+    base = RunSpec(**options, fallback=False)
+    results = measure(base)
+    for multiple in (1, LONGER) if rivals else ():
+        for rival in rivals:
+            enter(base, rival, multiple, results["ladder"])
+        results = measure(base)
+        rivals = sorted(rivals, key=lambda rival: sum(results[f"{rival}-x1"]["robust"]))[:best]
+    others = [json.loads(file.read_text()) for file in stored]
+    show([results.pop("ladder"), *results.values(), *others], base.out)
 
 
 if __name__ == "__main__":

@@ -19,9 +19,8 @@ def pending(job: Job, shard: Shard = (0, 1)) -> list[Unit]:
     return [unit for unit in own if not job.store.has(unit.file)]
 
 
-def work(job: Job, show_progress: bool, shard: Shard = (0, 1), wait: bool = True) -> None:
+def work(job: Job, units: list[Unit], show_progress: bool, wait: bool = True) -> None:
     """Do the units that nobody else is doing, and then, with `wait`, see the others done."""
-    units = pending(job, shard)
     job.progress = Progress(sum(unit.work for unit in units), show_progress)
     with job.progress:
         for waiting in (False, True) if wait else (False,):
@@ -32,12 +31,12 @@ def work(job: Job, show_progress: bool, shard: Shard = (0, 1), wait: bool = True
 
 def finish(job: Job, show_progress: bool, shard: Shard = (0, 1)) -> bool:
     """Whether all is done, or else other shards have yet to finish."""
-    work(job, show_progress, shard)
+    work(job, pending(job, shard), show_progress)
     if pending(job):
         return False
     while job.follow_up():
         job.begin(job.store.folder, sharers=None)
-        work(job, show_progress)
+        work(job, pending(job), show_progress)
     return True
 
 

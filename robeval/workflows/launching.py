@@ -77,4 +77,4 @@ def _work(spec: Spec, folder: Path, plan: Plan) -> None:
         torch.cuda.set_device(plan.device)  # For users' code that says only `.cuda()`.
     job = prepare(spec, plan)
     job.begin(folder, sharers=None)
-    work(job, False, spec.share(), wait=False)
+    work(job, pending(job, spec.share()), show_progress=False, wait=False)
