@@ -7,16 +7,19 @@ that are too dear to repeat are read from --stored.
 
 import argparse
 import json
-import math
+from itertools import count
 from pathlib import Path
+from statistics import median
 
 import robeval
+from robeval.attacks.losses import cross_entropy
+from robeval.cost import metered
 from robeval.evaluation.statistics import Accuracy, clopper_pearson
 from robeval.evaluation.verdict import combined, correct_shares
+from robeval.hardware import following
 from robeval.reports import plots, tables
 from robeval.reports.comparison import Difference
 from robeval.runs.catalog import parse_assignments, read_entry
-from robeval.runs.estimate import estimates
 from robeval.runs.execution import pending, work
 from robeval.runs.opening import open_results
 from robeval.runs.spec import RunSpec
@@ -34,6 +37,12 @@ RIVALS = {
 LONGER = 4
 
 
+def seconds_an_image(run, row, account):
+    """Of the median unit, so that other work on the machine does not count."""
+    units = zip(row.facts, run.manifest.units, strict=True)
+    return median(facts[account]["seconds"] / len(ids) for facts, ids in units)
+
+
 def measure(base):
     """Each attack's results by image. The run's diagnostics are left out."""
     files = sorted(map(str, base.out.glob("*.toml")))
@@ -43,11 +52,11 @@ def measure(base):
     run, results = open_results(base.out / "run"), {}
     share = base.selection_draws / (base.selection_draws + base.draws)
     for name, row in zip(run.names, run.attacks, strict=True):
-        selection = share * row.cost("verdict_cost").seconds / len(run.ids)
+        selection = share * seconds_an_image(run, row, "verdict_cost")
         scores = combined([run.clean.scores, row.scores])
         results[name] = {
             "title": name,
-            "seconds": row.cost().seconds / len(run.ids) + selection,
+            "seconds": seconds_an_image(run, row, "cost") + selection,
             "selection_seconds": selection,
             "draws": base.draws,
             "data": run.manifest.spec["data"]["sha256"],
@@ -63,11 +72,18 @@ def fitted(base, rival, seconds):
     foreign = attack.startswith("torchattacks")
     job = prepare(base.replace(attacks=["pgd-eot" if foreign else attack]))
     own, system = next(iter(job.attacks.values())).replace(**settings), job.system
-    workload = own.replace(steps=10, draws=1).workload(system)
-    part = job.parts()[0]._replace(workload=workload, draws=1, length="fixed")
-    passes = 10 * seconds / estimates(system, [part], len(job.manifest.units[0]))[0].seconds
+    view, (images, labels) = own.view(system), job.load(job.manifest.units[0])
+    noise = robeval.Noise.keyed(0, range(len(images)))
+    with following(job.plan), metered(images.device) as cost:
+        view.slope(images, labels, noise, robeval.Objective(cross_entropy))
+    passes = seconds * len(images) / cost.seconds
     draws = max(round((passes / steps_a_draw) ** 0.5), 1)
-    steps = math.ceil(passes / draws)
+    allowed = passes * system.work(view.workload(1, gradient=True))
+    steps = next(
+        steps
+        for steps in count(1)
+        if system.work(own.replace(steps=steps, draws=draws).workload(system)) >= allowed
+    )
     table = {"type": attack} if foreign else read_entry("attack", attack)[1]
     # With few steps, the published size could not cross the ball.
     size = "alpha" if foreign else "step_size" if isinstance(own, robeval.PGD) else None

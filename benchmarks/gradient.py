@@ -4,18 +4,22 @@ Every method gets the same images and the same noise, so each can be compared wi
 """
 
 import argparse
+import resource
 import time
+import timeit
 
 import torch
 import torch.nn.functional as F
 import torchsde
 from diffusers import UNet2DModel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import robeval
 from robeval.data.references import load_data
-from robeval.hardware import choose_plan
+from robeval.models.denoiser import load_denoiser
 from robeval.noise import CallNoise
+from robeval.runs.spec import Resources
 
 
 class ReverseSDE(torch.nn.Module):
@@ -78,14 +82,16 @@ def checkpointed(sde, y, draws):
 
 
 def methods(options, classifier, plan):
-    unet = UNet2DModel.from_pretrained(options.model).to(plan.device)
-    frozen = UNet2DModel.from_pretrained(options.model).to(plan.device).requires_grad_(False)
     overrides = {"diffusion.model": f"diffusers:{options.model}", "diffusion.t": options.t}
     defense = robeval.load_defense("diffpure", overrides).to(plan.device)
 
     def ours(**choice):
         return lambda x: robeval.DefendedModel(defense, classifier, plan=plan, **choice)(x)
 
+    if options.alone:
+        return {"robeval exact": ours(gradient="exact")}
+    unet = UNet2DModel.from_pretrained(options.model).to(plan.device)
+    frozen = UNet2DModel.from_pretrained(options.model).to(plan.device).requires_grad_(False)
     return {
         "each step checkpointed, float32": peer(checkpointed, frozen, classifier, options.t),
         "torchsde.sdeint_adjoint": peer(adjoint, unet, classifier, options.t),
@@ -95,13 +101,31 @@ def methods(options, classifier, plan):
     }
 
 
+@torch.no_grad()
+def floor(options, plan):
+    """Seconds an image, if the counted arithmetic ran at the rate of a large matrix product."""
+    denoiser = load_denoiser(f"diffusers:{options.model}").to(plan.device)
+    images = torch.randn(options.n, 3, 32, 32, device=plan.device)
+    with FlopCounterMode(display=False) as counter:
+        denoiser(images, 1)
+    square = torch.randn(2048, 2048, device=plan.device).to(getattr(torch, plan.attack_precision))
+    quickest = min(timeit.repeat(lambda: float((square @ square)[0, 0]), number=1))
+    rate = 2 * len(square) ** 3 / quickest
+    # With frozen weights, the backward pass has as much arithmetic as the forward one.
+    work = 2 * options.t * counter.get_total_flops() / options.n
+    return f"{work / 1e12:.2f} TFLOP an image at {rate / 1e12:.2f} TFLOP/s: {work / rate:.1f} s"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/ddpm-cifar10-32")
     parser.add_argument("--classifier", default="pocket")
     parser.add_argument("-n", type=int, default=4)
     parser.add_argument("-t", type=int, default=100)
-    options, plan = parser.parse_args(), choose_plan()
+    parser.add_argument("--memory", help="the budget for graphs, as in 12GiB")
+    parser.add_argument("--alone", action="store_true", help="only exact, for its peak memory")
+    options = parser.parse_args()
+    plan = Resources(memory=options.memory).plan()
     data, ids = load_data("cifar10-sample"), torch.arange(options.n)
     images, labels = data.read(ids).to(plan.device), data.labels[ids].to(plan.device)
     classifier = robeval.load_classifier(options.classifier).to(plan.device)
@@ -111,6 +135,11 @@ def main():
         x, started = images.clone().requires_grad_(), time.perf_counter()
         gradient = torch.autograd.grad(F.cross_entropy(logits(x), labels), x)[0].cpu()
         results[name] = (time.perf_counter() - started) / options.n, gradient.flatten(1).double()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{name}: {results[name][0]:.1f} s an image; the peak so far is {peak:.2f} GB")
+    if options.alone:
+        return
+    print("The floor:", floor(options, plan))
     exact, slowest = next(iter(results.values()))[1], results["torchsde.sdeint_adjoint"][0]
     print("| Method | Seconds an image | Speed against the adjoint | Cosine with exact |")
     print("|---|---|---|---|")

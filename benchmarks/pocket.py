@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import robeval
 from robeval.data.references import load_data
-from robeval.models import pocket
+from robeval.models.denoiser import load_denoiser
+from robeval.models.upscaler import load_upscaler
 
 
 def gflop(network, *inputs):
@@ -30,16 +31,16 @@ def main():
     images, noise = data.read(torch.arange(options.n)), robeval.Noise.keyed(0, range(options.n))
 
     alone = robeval.evaluate("pocket", options.data, attacks="null", n=1, clean_n=len(data))
-    print("classifier:", gflop(pocket.load_classifier("")), alone.clean_large)
+    print("classifier:", gflop(robeval.load_classifier("pocket")), alone.clean_large)
 
-    upscaler = pocket.load_upscaler("", 2)
+    upscaler = load_upscaler("pocket", 2)
     small = F.interpolate(images, scale_factor=0.5, mode="bicubic", antialias=True).clamp(0, 1)
     bicubic = psnr(F.interpolate(small, scale_factor=2, mode="bicubic"), images)
     print(
         f"SR: {gflop(upscaler)}, {psnr(upscaler(small), images):.2f} dB; bicubic {bicubic:.2f} dB"
     )
 
-    denoiser = pocket.load_denoiser("")
+    denoiser = load_denoiser("pocket")
     print("denoiser:", gflop(denoiser, 100))
     for level in (10, 100, 250, 400):
         noisy, denoised = (

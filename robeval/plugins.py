@@ -9,19 +9,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any, TypeVar
 
-from robeval.errors import InputError, explained, look_up, unknown_name
+from robeval.errors import explained, look_up, unknown_name
+from robeval.files import existing_file
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
-def existing_file(name: str | Path) -> Path:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no file '{name}'. Check the path; it starts from {Path.cwd()}.")
-    return path
+def module_names(package: str) -> list[str]:
+    return [module.name for module in iter_modules(importlib.import_module(package).__path__)]
+
+
+def import_modules(package: str) -> None:
+    """So that a new file in the package is registered without being listed anywhere."""
+    for name in module_names(package):
+        importlib.import_module(f"{package}.{name}")
 
 
 def source_digest(reference: str) -> str | None:

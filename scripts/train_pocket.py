@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from timm.optim.muon import zeropower_via_newtonschulz
 
 import robeval
-from robeval.models import pocket_architectures as architectures
-from robeval.models.diffusers_models import as_denoiser
+from robeval.models.architectures import pocket as architectures
+from robeval.models.denoisers.diffusers import as_denoiser
 
 
 class Muon(torch.optim.Optimizer):

@@ -7,6 +7,7 @@ import toys
 
 import robeval
 from robeval.defenses.stage import STAGES
+from robeval.models import classifiers
 from robeval.runs.catalog import entries, read_toml
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -82,3 +83,11 @@ def test_a_declared_precision_is_the_real_defenses():
     )
     assert lowered.dtype == torch.float32
     assert 0 < (lowered - full).abs().max() < 0.01
+
+
+def test_a_loader_is_one_new_file(tmp_path, monkeypatch):
+    (tmp_path / "my_hub.py").write_text(
+        "import torch\ndef load(name): return torch.nn.Linear(1, int(name))"
+    )
+    monkeypatch.setattr(classifiers, "__path__", [*classifiers.__path__, str(tmp_path)])
+    assert robeval.load_classifier("my-hub:7").module.out_features == 7

@@ -13,10 +13,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from robeval.errors import InputError
+from robeval.models.architectures.robustbench_zoo import ZOO
+from robeval.models.architectures.wide_resnet import wide_resnet, wide_resnet_for
 from robeval.models.classifier import load_classifier
 from robeval.models.network import LoadedNetwork
-from robeval.models.robustbench_zoo import ZOO
-from robeval.models.wide_resnet import wide_resnet, wide_resnet_for
 
 WANG = "Wang2023Better_WRN-28-10"
 NAMES = {
@@ -316,7 +316,7 @@ def test_transformers_folder_with_custom_code_is_refused():
 
 def test_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert_refused("hf:facebook/deit-small-patch16-224", r'pip install "\.\[transformers\]"')
+    assert_refused("hf:facebook/deit-small-patch16-224", r'pip install "robeval\[transformers\]"')
 
 
 @pytest.mark.parametrize(

@@ -209,3 +209,13 @@ def test_list_shows_the_catalogs_without_importing_torch():
     words = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"puriflow", "scoreopt-n-imagenet", "pgd-eot"} <= set(words)
     assert "torch" not in words
+
+
+def test_the_version(cli):
+    assert cli("--version")[:2] == (0, f"robeval {robeval.__version__}\n")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(cli):
+    assert cli("run", "-n", 1, "--defense", "none", "--attack", "null", "--out", "~no-one")[0] == 0
+    assert report("~no-one")["finished"]
+    assert cli("run", "--data", "~no-one/images.npz")[0] == 2

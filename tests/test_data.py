@@ -152,3 +152,11 @@ def test_image_modes_and_rotation(tmp_path):
     exif[0x0112] = 6
     Image.fromarray(np.rot90(PIXELS[0])).save(tmp_path / "turned.png", exif=exif)
     assert torch.equal(read_image(tmp_path / "turned.png"), EXPECTED[0])
+
+
+def test_a_photo_that_cannot_be_read_is_not_passed_over(tmp_path):
+    write(tmp_path, ["0/a.png", "1/b.png", "1/notes.txt"])
+    assert len(load_data(tmp_path)) == 2
+    (tmp_path / "1/IMG_1.HEIC").touch()
+    with pytest.raises(InputError, match=r"IMG_1\.HEIC.*Convert"):
+        load_data(tmp_path)

@@ -1,5 +1,6 @@
 """Every snippet of the README and the manual runs."""
 
+import inspect
 import re
 import shlex
 import tomllib
@@ -8,11 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
+import robeval
 from robeval.attacks.attack import ATTACKS
 from robeval.data import cifar10, references
+from robeval.integrations import art
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALK = ROOT / "docs/getting-started.md"
+SNIPPETS = [page for page in PAGES if page != WALK]
 # .ci/run runs the first three, and test_cli.py the default run.
 RUN_ELSEWHERE = {"pip install .", 'pip install ".[test]"', "python -m pytest", "robeval run"}
 
@@ -22,7 +27,7 @@ def blocks(page, language):
 
 
 def having(language):
-    pages = [page for page in PAGES if blocks(page, language)]
+    pages = [page for page in SNIPPETS if blocks(page, language)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -42,7 +47,7 @@ def test_python_examples(page, capsys, monkeypatch, run_pytest, pytester):
         run_pytest().assert_outcomes(passed=1)
 
 
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "toml")])
+@pytest.mark.parametrize("text", [text for page in SNIPPETS for text in blocks(page, "toml")])
 def test_toml_examples(text, cli):
     Path("example.toml").write_text(text, encoding="utf-8")
     option = [] if "defense" in tomllib.loads(text) else ["--defense"]
@@ -67,8 +72,34 @@ def test_commands(page, cli, monkeypatch):
         assert (program, status) == ("robeval", 0), err
 
 
+def test_getting_started(run_pytest, cli, pytester, monkeypatch):
+    monkeypatch.chdir(pytester.path)
+    monkeypatch.setattr("robeval.attacks.ladder.DEFAULT_BUDGET", 200)
+    for text in blocks(WALK, "python") + blocks(WALK, "toml"):
+        Path(text.split()[1]).write_text(text)
+    for program, *words in map(shlex.split, "".join(blocks(WALK, "bash")).splitlines()):
+        if program == "pytest":
+            run_pytest(*words).assert_outcomes(passed=1)
+        else:
+            status, _, err = cli(*words, *["--set", "attack.steps=2"] * (words[0] == "run"))
+            assert status == 0, err
+    assert "blur & pocket" in Path("table.tex").read_text()
+
+
+def test_the_api_reference_has_every_name_and_its_parameters():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    public = {name: getattr(robeval, name) for name in robeval.__all__}
+    public |= {name: value for name, value in vars(art).items() if name.startswith("as_")}
+    for name, value in public.items():
+        assert re.search(rf"`{name}[`(]", text), name
+        if (call := re.search(rf"`{name}\((.*?)\)`", text)) and call[1] != "**settings":
+            shown = re.findall(r"(?:^|, )\**(\w+)", call[1])
+            real = list(inspect.signature(value).parameters)
+            assert shown == (real[: len(shown)] if call[1].endswith("...") else real), name
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
             text = (page.parent / target).read_bytes().decode(errors="replace")
             headings = re.findall(r"^#+ (.*)", text, re.M)

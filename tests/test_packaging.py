@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lazy_loader
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +38,8 @@ def checkout(tmp_path):
 def install(target, *arguments):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--target", target, *arguments], check=True)
+    # All that `import robeval` needs.
+    shutil.copytree(Path(lazy_loader.__file__).parent, target / "lazy_loader")
 
 
 def look(target, expected_home, cwd):

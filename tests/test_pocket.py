@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from robeval.models import pocket
+from robeval.models.architectures import pocket
+from robeval.models.classifier import load_classifier
+from robeval.models.denoiser import load_denoiser
+from robeval.models.upscaler import load_upscaler
 
 
 def test_the_weights_fit_in_8_mb():
@@ -14,9 +17,9 @@ def test_the_weights_fit_in_8_mb():
 @pytest.mark.parametrize(
     ("call", "limit"),
     [
-        (lambda x: pocket.load_classifier("")(x), 0.15e9),
-        (lambda x: pocket.load_upscaler("", 2)(x), 0.15e9),
-        (lambda x: pocket.load_denoiser("")(x, 100), 0.4e9),
+        (lambda x: load_classifier("pocket")(x), 0.15e9),
+        (lambda x: load_upscaler("pocket", 2)(x), 0.15e9),
+        (lambda x: load_denoiser("pocket")(x, 100), 0.4e9),
     ],
 )
 def test_arithmetic_for_one_image(call, limit):

@@ -14,7 +14,7 @@ import robeval
 from robeval.data import cifar10
 from robeval.defenses.stage import STAGES
 from robeval.models.denoiser import Prediction
-from robeval.models.diffusers_models import as_denoiser
+from robeval.models.denoisers.diffusers import as_denoiser
 
 
 def jump_and_draws(stage, x, noise):

@@ -104,13 +104,13 @@ def test_the_inspect_command(cli):
 def small_networks(monkeypatch, tmp_path):
     """Each reference must have a known scheme, and gets a pocket network, or a toy if none fits."""
     load = references.load_reference
-    pocket = cache(lambda kind, loaders, **options: load(kind, "pocket", dict(loaders), **options))
+    pocket = cache(lambda kind, folder, **options: load(kind, "pocket", folder, **options))
 
-    def swapped(kind, reference, loaders, **options):
-        assert reference.partition(":")[0] + ":" in loaders
+    def swapped(kind, reference, folder, **options):
+        assert reference.partition(":")[0] + ":" in references.loaders_in(folder)
         if options.get("scale", 2) != 2:
             return toys.upscaler(options["scale"]).float()
-        return pocket(kind, tuple(loaders.items()), **options)
+        return pocket(kind, folder, **options)
 
     for module in (classifier, denoiser, upscaler):
         monkeypatch.setattr(module, "load_reference", swapped)

@@ -136,7 +136,7 @@ def test_super_image_folder_is_loaded_strictly():
 
 def test_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "super_image", None)
-    assert_refused("super-image:eugenesiow/mdsr", 2, r'pip install "\.\[super-image\]"')
+    assert_refused("super-image:eugenesiow/mdsr", 2, r'pip install "robeval\[super-image\]"')
 
 
 def test_missing_system_library_is_named(monkeypatch):

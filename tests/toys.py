@@ -9,7 +9,7 @@ from robeval.attacks.problem import Problem
 from robeval.defenses.defense import as_defense
 from robeval.gradients.system import System
 from robeval.hardware import Plan
-from robeval.models.diffusers_models import as_denoiser
+from robeval.models.denoisers.diffusers import as_denoiser
 
 
 def images(count=3, side=8, dtype=torch.float64, seed=0):

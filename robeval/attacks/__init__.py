@@ -1,5 +1,5 @@
 """Attacks propose images; the harness judges them. Importing this registers the attack types."""
 
-from robeval.attacks import apgd, autoattack, hill, ladder, libraries, pgd, square, transfer
+from robeval.plugins import import_modules
 
-__all__ = ["apgd", "autoattack", "hill", "ladder", "libraries", "pgd", "square", "transfer"]
+import_modules(__name__)

@@ -63,7 +63,10 @@ class APGD(WithStepLoss):
         return len(self._runs()) * (self.steps + 1)
 
     def workload(self, system: System) -> Workload:
-        second_looks = self.view(system).random * (len(checkpoints(self.steps)) + 2)
+        # The last of them has no backward pass.
+        second_looks = self.view(system).random * (
+            len({*checkpoints(self.steps), self.steps}) + 0.5
+        )
         return super().workload(system) * (1 + second_looks / (self.steps + 1))
 
     def start(self, problem: Problem) -> AttackState:

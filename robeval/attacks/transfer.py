@@ -12,8 +12,8 @@ from robeval.attacks.attack import AttackState, Null, register_attack
 from robeval.attacks.problem import Problem
 from robeval.data.dataset import Dataset
 from robeval.errors import InputError, explained
+from robeval.files import existing_file, user_path
 from robeval.gradients.system import System
-from robeval.plugins import existing_file
 from robeval.threat import Threat
 
 
@@ -23,7 +23,7 @@ class Transfer(Null):
     """A run folder, or a file like its adversarial.safetensors."""
 
     def _file(self) -> Path:
-        source = self.source.expanduser()
+        source = user_path(self.source)
         return existing_file(source / "adversarial.safetensors" if source.is_dir() else source)
 
     def _read(self, key: str, ids: Tensor) -> Tensor:

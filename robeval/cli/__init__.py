@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from robeval import __version__
 from robeval.cli import (
     certify,
     compare,
@@ -42,6 +44,21 @@ for command in (
 ):
     app.command()(command)
 app.command("list")(listing.list_catalogs)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"robeval {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

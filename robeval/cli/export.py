@@ -37,11 +37,12 @@ def export(
     from robeval.evaluation.report import Report
     from robeval.reports import robustbench, tables
     from robeval.reports.files import write_new
-    from robeval.runs.opening import open_report
+    from robeval.runs.opening import OpenedRun
+    from robeval.runs.store import Store
 
     form = form or SUFFIXES.get(out.suffix.lower() if out else "", "markdown")
     writer = look_up("format", form, {**tables.FORMS, "robustbench": None})
-    reports = [open_report(folder) for folder in folders]
+    reports = [OpenedRun(Store(folder)).report for folder in folders]
     for folder, report in zip(folders, reports, strict=True):
         if not report.finished:
             raise InputError(f"'{folder}' is unfinished. Repeat its command first.")

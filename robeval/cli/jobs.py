@@ -4,6 +4,7 @@ from pathlib import Path
 
 from robeval.evaluation.certification import CertifiedReport
 from robeval.evaluation.report import Report
+from robeval.files import user_path
 from robeval.reports import terminal, wording
 from robeval.runs.job import Job
 from robeval.workflows.launching import launch
@@ -12,7 +13,7 @@ from robeval.workflows.preparing import Spec, prepare
 
 def announced(spec: Spec) -> tuple[Job, Path]:
     job, console = prepare(spec), terminal.plain_console()
-    folder = (spec.out or job.default_folder()).expanduser()
+    folder = user_path(spec.out or job.default_folder())
     stored = job.check_folder(folder)
     lines = [*wording.setup(job.manifest.spec, job.plan.record())]
     if spec.set:

@@ -14,8 +14,7 @@ def report(
     from robeval.reports import terminal, wording
     from robeval.reports.files import write_new
     from robeval.reports.html import page
-    from robeval.runs.examples import examples
-    from robeval.runs.opening import open_report
+    from robeval.runs.opening import OpenedRun
     from robeval.runs.results import NothingYet
     from robeval.runs.store import Store
 
@@ -25,9 +24,9 @@ def report(
         console, terminal.labelled(wording.setup(manifest.spec, manifest.plan.record()))
     )
     try:
-        terminal.show(found := open_report(folder), console)
+        terminal.show((run := OpenedRun(store)).report, console)
     except NothingYet as unfinished:
         print(unfinished)
         return
     if html:
-        write_new(html, page(found, examples(store)))
+        write_new(html, page(run.report, run.examples))

@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from robeval.cli.options import (
-    RUN,
-    DryRun,
-    SpecFile,
-    settings,
-    taking,
-)
+from robeval.cli.options import RUN, DryRun, SpecFile, settings, taking
 
 
 @taking(RUN)

@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from robeval.cli.options import (
-    RUN,
-    DryRun,
-    SpecFile,
-    option,
-    settings,
-    taking,
-)
+from robeval.cli.options import RUN, DryRun, SpecFile, option, settings, taking
 
 GRID = {"vary": option(list[str], "KEY=A,B,...", "A key and its values. May be repeated.")}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from robeval.data.dataset import Dataset
 from robeval.data.image_files import SUFFIXES, image_files, is_hidden, read_image
 from robeval.errors import InputError, explained
-from robeval.text import read_text
+from robeval.files import read_text
 
 IMAGENET_SIZE = 224
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d\d?)?")

@@ -24,6 +24,8 @@ SUFFIXES = {
     ".gif",
     ".ppm",
 }
+# Passing over these like any other file would drop images without a word.
+_UNREAD_PHOTOS = {".heic", ".heif", ".avif", ".jxl", ".jp2"}
 # Pillow goes by a file's contents, and would hand PostScript to an interpreter.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 # Pillow's 16-bit and float modes, which `convert` would clip rather than scale.
@@ -39,10 +41,13 @@ def image_files(folder: Path) -> list[Path]:
     found = (
         file
         for file in folder.rglob("*")
-        if file.suffix.lower() in SUFFIXES
+        if file.suffix.lower() in SUFFIXES | _UNREAD_PHOTOS
         and not any(map(is_hidden, file.relative_to(folder).parts))
     )
-    return sorted(found, key=lambda file: file.parts)
+    files = sorted(found, key=lambda file: file.parts)
+    if unread := [file for file in files if file.suffix.lower() in _UNREAD_PHOTOS]:
+        raise InputError(f"'{unread[0]}' is of a type that is not read. Convert it to PNG.")
+    return files
 
 
 def read_image(path: Path, size: int | None = None, upright: bool = True) -> Tensor:

@@ -8,7 +8,7 @@ from robeval.data.arrays import from_arrays, from_npz
 from robeval.data.dataset import Dataset
 from robeval.data.folders import from_csv, from_folder
 from robeval.errors import InputError, unknown_name
-from robeval.plugins import existing_file
+from robeval.files import existing_file, user_path
 
 NAMED = {"cifar10-sample": cifar10.sample, "cifar10": cifar10.test_set}
 
@@ -31,7 +31,7 @@ def _load(data: DataReference, image_size: int | None) -> Dataset:
         return from_arrays(*data)
     if data in NAMED:
         return NAMED[str(data)]()
-    path = Path(str(data).removeprefix("imagenet:")).expanduser()
+    path = user_path(str(data).removeprefix("imagenet:"))
     if (imagenet := str(data).startswith("imagenet:")) or path.is_dir():
         return from_folder(path, image_size, imagenet)
     if len(path.parts) == 1 and not path.suffix:

@@ -49,7 +49,7 @@ class Solve:
 
 
 def _load_network(model: Any) -> Network:
-    loaded = load_reference("module", model, {}) if isinstance(model, str) else model
+    loaded = load_reference("module", model) if isinstance(model, str) else model
     return as_network(loaded, model)
 
 
@@ -98,7 +98,8 @@ class Stage(Settings):
         return 1
 
     @property
-    def backward_steps(self) -> int:
+    def graph_steps(self) -> int:
+        """How many steps' graphs a gradient holds at once, if nothing is recomputed."""
         return self.forward_steps
 
     def gradient_steps(self, kept_share: float) -> tuple[int, int]:

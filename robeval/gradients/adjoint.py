@@ -53,7 +53,7 @@ class AdjointSDE(VPSDE):
     """The same forward solve; backwards, states are rebuilt by integrating from the output."""
 
     @property
-    def backward_steps(self) -> int:
+    def graph_steps(self) -> int:
         return 1
 
     def gradient_steps(self, kept_share: float) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class Batching:
         kind = plan.device.partition(":")[0]
         largest = max((trait.step_bytes for trait in traits.values()), default=1)
         rows = min(min(_SATURATING_BYTES[kind], plan.memory_bytes) // largest, _MOST_ROWS[kind])
-        steps = [(traits[name], stage.backward_steps) for name, stage in stages.items()]
+        steps = [(traits[name], stage.graph_steps) for name, stage in stages.items()]
         least = 1 + sum(trait.step_bytes + count * trait.example.nbytes for trait, count in steps)
         most = least + sum(count * trait.step_bytes for trait, count in steps if count > 1)
         rows = _power_of_two(min(rows, limit or rows))

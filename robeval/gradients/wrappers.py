@@ -20,8 +20,8 @@ class RowByRow(Stage):
         return self.real.forward_steps
 
     @property
-    def backward_steps(self) -> int:
-        return self.real.backward_steps
+    def graph_steps(self) -> int:
+        return self.real.graph_steps
 
     def gradient_steps(self, kept_share: float) -> tuple[int, int]:
         return self.real.gradient_steps(kept_share)
@@ -46,7 +46,7 @@ class PulledBack(Stage):
         return self.real.forward_steps
 
     @property
-    def backward_steps(self) -> int:
+    def graph_steps(self) -> int:
         return self.substitute.forward_steps if self.substitute else 0
 
     def gradient_steps(self, kept_share: float) -> tuple[int, int]:

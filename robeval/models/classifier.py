@@ -9,14 +9,6 @@ from torch import Tensor, nn
 from robeval.models.network import Network, as_network
 from robeval.models.references import load_reference
 
-LOADERS = {
-    "pocket": "pocket:load_classifier",
-    "timm:": "timm_models:load_classifier",
-    "torchvision:": "torchvision_models:load_classifier",
-    "hf:": "transformers_models:load_classifier",
-    "robustbench:": "robustbench_models:load_classifier",
-}
-
 
 class Preprocessed(nn.Module):
     """A classifier with its own size and normalisation inside.
@@ -52,5 +44,5 @@ class Preprocessed(nn.Module):
 
 def load_classifier(model: str | nn.Module) -> Network:
     """A module from [0, 1] images to logits, given a reference such as `timm:resnet50.a1_in1k`."""
-    loaded = load_reference("classifier", model, LOADERS) if isinstance(model, str) else model
+    loaded = load_reference("classifier", model, "classifiers") if isinstance(model, str) else model
     return as_network(loaded, model)

@@ -16,14 +16,6 @@ from robeval.models.schedule import Schedule
 
 Target = Literal["noise", "sample", "v", "edm"]
 
-LOADERS = {
-    "pocket": "pocket:load_denoiser",
-    "diffusers:": "diffusers_models:load_denoiser",
-    "adm:": "adm:load_denoiser",
-    "score-sde:": "score_sde:load_denoiser",
-    "edm:": "edm:load_denoiser",
-}
-
 
 class Prediction(NamedTuple):
     noise: Tensor
@@ -130,7 +122,7 @@ def mirrored_to_multiple(images: Tensor, multiple: int) -> Tensor:
 
 def load_denoiser(model: str | nn.Module) -> Denoiser:
     """A denoiser from a reference, or from a module that predicts noise."""
-    loaded = load_reference("denoiser", model, LOADERS) if isinstance(model, str) else model
+    loaded = load_reference("denoiser", model, "denoisers") if isinstance(model, str) else model
     if isinstance(loaded, Denoiser):
         return loaded
     return Denoiser(as_network(loaded, model))

@@ -13,7 +13,7 @@ def import_extra(extra: str, other_remedy: str = "Install it again.") -> Any:
     except ModuleNotFoundError as error:
         raise InputError(
             f"This model needs the '{extra}' extra ({summary(error)}). "
-            f'Run `pip install ".[{extra}]"` in the checkout.'
+            f'Run `pip install "robeval[{extra}]"`.'
         ) from error
     except ImportError as error:
         raise InputError(f"Cannot import {extra} ({summary(error)}). {other_remedy}") from error

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from robeval.errors import InputError, explained
-from robeval.models import diffusers_models as pipelines
 from robeval.models.denoiser import mirrored_to_multiple
+from robeval.models.denoisers import diffusers as pipelines
 from robeval.models.network import LoadedNetwork
 from robeval.models.references import constructing
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robeval.cost import count_call
 from robeval.errors import InputError
+from robeval.models.lean_activations import use_lean_activations
 from robeval.models.winograd import use_winograd
 from robeval.plugins import source_digest
 
@@ -73,7 +74,7 @@ class LoadedNetwork(Network):
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
-        super().__init__(use_winograd(module), source)
+        super().__init__(use_lean_activations(use_winograd(module)), source)
         self.input_dtype: torch.dtype | None = None
 
     def call(self, images: Tensor, *conditions: Tensor) -> Any:

@@ -5,16 +5,10 @@ from torch import nn
 from robeval.models.network import Network, as_network
 from robeval.models.references import load_reference
 
-LOADERS = {
-    "pocket": "pocket:load_upscaler",
-    "spandrel:": "spandrel_models:load_upscaler",
-    "super-image:": "super_image_models:load_upscaler",
-}
-
 
 def load_upscaler(model: str | nn.Module, scale: int) -> Network:
     loaded = (
-        load_reference("super-resolution model", model, LOADERS, scale=scale)
+        load_reference("super-resolution model", model, "upscalers", scale=scale)
         if isinstance(model, str)
         else model
     )

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from robeval.errors import InputError, explained
+from robeval.files import existing_file, user_path
 from robeval.limits import within_size
-from robeval.plugins import existing_file
 
 Weights = dict[str, Tensor]
 
@@ -26,7 +26,7 @@ def downloading(name: str) -> AbstractContextManager[None]:
 
 def repository_file(repository: str, name: str) -> Path:
     """A file of a local folder, or of a Hugging Face repository."""
-    if (folder := Path(repository).expanduser()).is_dir():
+    if (folder := user_path(repository)).is_dir():
         return existing_file(folder / name)
     from huggingface_hub import hf_hub_download
 

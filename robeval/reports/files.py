@@ -5,28 +5,24 @@ from pathlib import Path
 
 from robeval.errors import InputError
 from robeval.evaluation.certification import CertifiedCurve, CertifiedReport
-from robeval.evaluation.report import Report
 from robeval.reports import html, plots
-from robeval.runs.examples import examples
-from robeval.runs.opening import open_report
-from robeval.runs.results import Results
+from robeval.runs.opening import OpenedRun
 from robeval.runs.store import Store
 from robeval.runs.summary import adversarial_file
 
 
-def publish(store: Store) -> Report | CertifiedReport:
+def publish(store: Store) -> OpenedRun:
     with store.claimed("report"):
-        report = open_report(store.folder)
-        if isinstance(report, Report):
-            results = Results(store, store.manifest())
-            store.write("adversarial.safetensors", adversarial_file(results))
-        else:
+        report = (run := OpenedRun(store)).report
+        if run.results:
+            store.write("adversarial.safetensors", adversarial_file(run.results))
+        if isinstance(report, CertifiedReport):
             store.write("certified.png", [plots.certified_curves(report, "png")])
             for curve in report.curves:
                 store.write_text(f"sigma-{curve.sigma:g}.tsv", cohens_table(curve))
-        store.write_text("report.html", html.page(report, examples(store)))
+        store.write_text("report.html", html.page(report, run.examples))
         store.write_text("report.json", report.model_dump_json(indent=1))
-    return report
+    return run
 
 
 def cohens_table(curve: CertifiedCurve) -> str:

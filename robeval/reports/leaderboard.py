@@ -65,7 +65,7 @@ def write_leaderboard(sources: Sequence[Path], site: Path, title: str) -> int:
     for key, board, entry in [*_run_entries(runs), *(_listed(p) for p in paths if p.is_file())]:
         boards.setdefault(key, (board, []))[1].append(entry)
     for run in runs:
-        store.write_text(run.page, html.page(run.report, examples(run.results.store)))
+        store.write_text(run.page, html.page(run.report, examples(run.results)))
     ranked = [(board, _ranked(entries)) for board, entries in boards.values()]
     template = html.templates().get_template("leaderboard.html")
     store.write_text(index.name, template.render(title=title, boards=ranked))

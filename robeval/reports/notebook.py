@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from robeval.evaluation.certification import CertifiedReport
 from robeval.evaluation.report import Report
 from robeval.reports import html
-from robeval.runs.examples import Example, examples
-from robeval.runs.opening import open_report
+from robeval.runs.examples import Example
+from robeval.runs.opening import OpenedRun
 from robeval.runs.store import Store
 
 
@@ -34,9 +34,12 @@ class _CertifiedReport(_Displayed, CertifiedReport):
     pass
 
 
+def displayed(run: OpenedRun) -> Report | CertifiedReport:
+    shown = (_Report if run.results else _CertifiedReport)(**dict(run.report))
+    shown._examples = run.examples
+    return shown
+
+
 def load_report(folder: str | Path) -> Report | CertifiedReport:
     """The report of a run folder, finished or not. Nothing that the run names is imported."""
-    report = open_report(folder)
-    shown = (_Report if isinstance(report, Report) else _CertifiedReport)(**dict(report))
-    shown._examples = examples(Store(folder))
-    return shown
+    return displayed(OpenedRun(Store(folder)))

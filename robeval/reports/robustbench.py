@@ -9,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from robeval.errors import InputError, explained
 from robeval.evaluation.report import Report
+from robeval.files import read_text
 from robeval.reports import wording
 from robeval.settings import Settings, validating
-from robeval.text import read_text
 from robeval.threat import parse_number
 
 Percent = Annotated[float, Field(ge=0, le=100)]

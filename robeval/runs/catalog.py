@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robeval.errors import InputError, explained, look_up
-from robeval.plugins import existing_file
+from robeval.files import existing_file, read_text
 
 Kind = Literal["defense", "attack"]
 Table = dict[str, Any]
@@ -23,8 +23,6 @@ def entries(kind: Kind) -> dict[str, Path]:
 
 
 def read_toml(file: str | Path) -> Table:
-    from robeval.text import read_text
-
     path = existing_file(file)
     with explained(f"Cannot read '{file}'", "Save it as TOML in UTF-8."):
         return tomllib.loads(read_text(path, "settings"))

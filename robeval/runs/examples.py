@@ -7,7 +7,6 @@ from torch import Tensor
 from robeval.data.cifar10 import class_name
 from robeval.runs.results import Results
 from robeval.runs.rows import CLEAN, checks_file
-from robeval.runs.store import Store
 
 COUNT = 6
 
@@ -25,11 +24,9 @@ class Example(NamedTuple):
     prediction: str
 
 
-def examples(store: Store) -> list[Example]:
+def examples(results: Results) -> list[Example]:
     """Predictions are those of the first verdict draw."""
-    if (manifest := store.manifest()).kind != "run":
-        return []
-    results, spec = Results(store, manifest), manifest.spec
+    store, spec = results.store, results.manifest.spec
     clean, adversarial = results.images(CLEAN, results.indices[0]), next(results.chosen_images())
     outputs = store.read(checks_file(spec))[0] if store.has(checks_file(spec)) else {}
     stages = [stage["name"] for stage in spec["defense"]["stages"]] if outputs else []

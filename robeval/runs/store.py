@@ -18,6 +18,7 @@ from torch import Tensor
 
 from robeval.errors import InputError, explained
 from robeval.evaluation.report import FORMAT
+from robeval.files import user_path
 from robeval.runs.manifest import Manifest
 from robeval.runs.migration import migrated
 from robeval.runs.rows import attack_row, unit_file
@@ -32,7 +33,7 @@ Facts = dict[str, Any]
 
 class Store:
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
         self._sound: set[str] = set()
 
     def is_run(self) -> bool:

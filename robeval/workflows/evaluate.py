@@ -16,14 +16,16 @@ from robeval.defenses.stage import Stage
 from robeval.errors import InputError
 from robeval.evaluation.certification import CertifiedReport
 from robeval.evaluation.report import Report
+from robeval.files import user_path
 from robeval.hardware import Plan, usable_device
 from robeval.models.classifier import load_classifier
 from robeval.reports.files import publish
-from robeval.reports.notebook import load_report
+from robeval.reports.notebook import displayed
 from robeval.runs.certification import Certification
 from robeval.runs.execution import finish
 from robeval.runs.job import Job, Subject
 from robeval.runs.loading import AttackReference, load_defense, named_attacks
+from robeval.runs.opening import OpenedRun
 from robeval.runs.run import Run
 from robeval.runs.spec import DEFAULT_ATTACK, Protocol, Resources, Smoothing
 from robeval.threat import Linf, Threat
@@ -112,11 +114,9 @@ def _done(
 ) -> Report | CertifiedReport:
     with lent(subject, usable_device(resources.device)), TemporaryDirectory() as scratch:
         job = build(resources.plan())
-        job.begin(Path(out or scratch).expanduser())
+        job.begin(user_path(out or scratch))
         finish(job, progress)
-        if out:
-            publish(job.store)
-        return load_report(job.store.folder)
+        return displayed(publish(job.store) if out else OpenedRun(job.store))
 
 
 @contextmanager

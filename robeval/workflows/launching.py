@@ -31,7 +31,7 @@ def launch(job: Job, spec: Spec, folder: Path, progress: bool) -> Report | Certi
     if spec.workers > 1:
         _share_out(job, spec, progress)
     # After workers, this is what any that died left undone.
-    return publish(job.store) if finish(job, progress, spec.share()) else None
+    return publish(job.store).report if finish(job, progress, spec.share()) else None
 
 
 def _devices(spec: Spec, plan: Plan) -> list[str]:

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from robeval.data.image_files import image_files, read_image, write_image
 from robeval.defenses.defense import Defense
 from robeval.errors import InputError, explained
+from robeval.files import existing_file
 from robeval.noise import Noise
-from robeval.plugins import existing_file
 
 # Enough to keep a device busy on small images; a large one goes alone.
 _BATCH_PIXELS = {"cpu": 2**14, "cuda": 2**18}

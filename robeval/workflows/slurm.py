@@ -67,7 +67,7 @@ def run_on_slurm(job: Job, spec: Spec, folder: Path) -> Report | CertifiedReport
         job.manifest = stored
     if not job.store.is_run() or pending(job):
         raise InputError(f"The Slurm job ended unfinished. See {logs}, then repeat the command.")
-    return publish(job.store)
+    return publish(job.store).report
 
 
 def _wait(tasks: list[Any]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from robeval.errors import InputError, unknown_name
+from robeval.files import user_path
 from robeval.limits import MOST_SWEEP_POINTS
 from robeval.runs.catalog import flattened, parse_value
 from robeval.runs.job import DEFAULT_ROOT
@@ -39,9 +40,9 @@ def parse_grid(variations: list[str]) -> Grid:
 
 def sweep_folder(base: RunSpec, grid: Grid) -> Path:
     """The same when the values or `n` change, so that a larger sweep finds the finished work."""
-    return (
+    return user_path(
         base.out or DEFAULT_ROOT / f"sweep-{_digest([base.replace(n=None).request(), list(grid)])}"
-    ).expanduser()
+    )
 
 
 def points(base: RunSpec, grid: Grid) -> list[Point]:

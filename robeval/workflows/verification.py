@@ -12,10 +12,10 @@ from robeval.data.references import DataReference
 from robeval.errors import InputError, explained
 from robeval.evaluation.statistics import Accuracy, chance_of_fall_in_draws
 from robeval.evaluation.verdict import Judge, admit, correct_shares, predicted
+from robeval.files import existing_file
 from robeval.gradients.system import System
 from robeval.hardware import choose_plan, usable_device
 from robeval.noise import Noise
-from robeval.plugins import existing_file
 from robeval.runs.job import Subject
 from robeval.runs.manifest import differences
 from robeval.runs.opening import open_results

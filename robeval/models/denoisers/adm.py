@@ -12,7 +12,7 @@ import torch
 
 from robeval.errors import InputError
 from robeval.models.denoiser import Denoiser
-from robeval.models.diffusers_models import as_denoiser
+from robeval.models.denoisers.diffusers import as_denoiser
 from robeval.models.key_conversion import (
     Origins,
     from_convolution,
@@ -41,7 +41,7 @@ _BLOCK_LAYERS = {
 }
 
 
-def load_denoiser(reference: str) -> Denoiser:
+def load(reference: str) -> Denoiser:
     from diffusers import UNet2DModel
 
     weights = read_weights(reference)

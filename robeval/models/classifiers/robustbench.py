@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from robeval.errors import InputError, look_up
+from robeval.models.architectures.robustbench_zoo import ZOO, CifarEntry, Entry
+from robeval.models.architectures.wide_resnet import wide_resnet_for
 from robeval.models.classifier import Preprocessed
 from robeval.models.network import LoadedNetwork, Network
-from robeval.models.robustbench_zoo import ZOO, CifarEntry, Entry
 from robeval.models.weights import Weights, load_strictly, locate, read_weights
-from robeval.models.wide_resnet import wide_resnet_for
 
 # Without `confirm`, Google Drive answers for a large file with a warning page.
 _DRIVE_DOWNLOAD = "https://drive.usercontent.google.com/download?id={}&export=download&confirm=t"
@@ -18,7 +18,7 @@ _WRAPPER_PREFIX = re.compile(r"^(module\.)?(model\.|0\.)?")
 _WRAPPER_STATE = ("normalizer.", "attacker.")
 
 
-def load_classifier(reference: str) -> Network:
+def load(reference: str) -> Network:
     name, _, file = reference.partition("@")
     entry = look_up("RobustBench model", name, ZOO)
     weights = _unwrapped(read_weights(file) if file else _published_weights(name, entry))
@@ -40,7 +40,7 @@ def _unwrapped(weights: Weights) -> Weights:
 
 def _published_weights(name: str, entry: Entry) -> Weights:
     if name == "Standard_R50":
-        from robeval.models.torchvision_models import published_weights
+        from robeval.models.classifiers.torchvision import published_weights
 
         return published_weights("resnet50.IMAGENET1K_V1")
     if entry.drive_id is None:

@@ -11,7 +11,7 @@ _CLASSES = {"DRLN": "DrlnModel", "EDSR": "EdsrModel", "MDSR": "MdsrModel"}
 _OPENCV_REMEDY = "Its OpenCV needs system libraries: `apt-get install libgl1 libglib2.0-0`."
 
 
-def load_upscaler(reference: str, scale: int) -> Network:
+def load(reference: str, scale: int) -> Network:
     super_image = import_extra("super-image", _OPENCV_REMEDY)
     config_file = repository_file(reference, "config.json")
     with explained(f"Cannot read '{config_file}'", "It must be JSON with a model_type."):

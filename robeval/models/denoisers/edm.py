@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from robeval.errors import InputError
-from robeval.models.ddpmpp import DDPMpp, Scale
+from robeval.models.architectures.ddpmpp import DDPMpp, Scale
 from robeval.models.denoiser import Denoiser
 from robeval.models.key_conversion import (
     Origins,
@@ -56,7 +56,7 @@ class PreconditionedNetwork(LoadedNetwork):
         return c_skip * images + c_out * raw.to(images.dtype)
 
 
-def load_denoiser(reference: str) -> Denoiser:
+def load(reference: str) -> Denoiser:
     weights = _read(reference)
     sizes = _sizes(weights, reference)
     stem_width, channels, *_ = shape_of(weights, f"enc.{sizes[0]}_conv.weight", reference)

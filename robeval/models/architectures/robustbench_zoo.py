@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from robeval.models.wide_resnet import DEEPMIND, TRADES, Layout
+from robeval.models.architectures.wide_resnet import DEEPMIND, TRADES, Layout
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,18 @@
-"""The pocket networks before training: small configurations of library architectures."""
+"""The pocket networks: small configurations of library architectures, and their weights."""
+
+from pathlib import Path
 
 from torch import nn
 
+from robeval.models.weights import load_strictly, read_weights
+
+WEIGHTS = Path(__file__).parents[1] / "pocket_weights"
 PIXEL_MEAN = (0.4914, 0.4822, 0.4465)
 PIXEL_STD = (0.2470, 0.2435, 0.2616)
+
+
+def trained(network: nn.Module, name: str) -> nn.Module:
+    return load_strictly(network, read_weights(WEIGHTS / f"{name}.safetensors"), "pocket")
 
 
 def classifier() -> nn.Module:

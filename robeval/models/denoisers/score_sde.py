@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from robeval.errors import InputError
-from robeval.models.ddpmpp import DDPMpp, Scale
+from robeval.models.architectures.ddpmpp import DDPMpp, Scale
 from robeval.models.denoiser import Denoiser
 from robeval.models.key_conversion import (
     Origin,
@@ -34,7 +34,7 @@ _BLOCK_LAYERS = {
 }
 
 
-def load_denoiser(reference: str) -> Denoiser:
+def load(reference: str) -> Denoiser:
     weights, averages = _read(reference)
     if any(key == "all_modules.0.W" or ".Conv2d_0." in key for key in weights):
         raise InputError(

@@ -59,6 +59,7 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.resize = resize
+        self.silu = nn.SiLU()
         self.norm1 = _norm(inputs)
         self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
         self.time = nn.Linear(embedding_width, width)
@@ -68,9 +69,9 @@ class Block(nn.Module):
         self.attention = Attention(width) if attends else None
 
     def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
-        update = self.conv1(self._resized(F.silu(self.norm1(features))))
+        update = self.conv1(self._resized(self.silu(self.norm1(features))))
         update = update + self.time(embedding)[:, :, None, None]
-        update = self.conv2(F.silu(self.norm2(update)))
+        update = self.conv2(self.silu(self.norm2(update)))
         if self.shortcut is not None:
             features = self.shortcut(self._resized(features))
         output: Tensor = (features + update) * _RESCALE
@@ -121,7 +122,7 @@ class DDPMpp(nn.Module):
                 )
                 inputs = width
 
-        self.norm = _norm(inputs)
+        self.norm, self.silu = _norm(inputs), nn.SiLU()
         self.head = nn.Conv2d(inputs, channels, 3, padding=1)
 
     def blocks(self) -> dict[str, Block]:
@@ -140,7 +141,7 @@ class DDPMpp(nn.Module):
             if not block.resize:
                 features = torch.cat([features, skips.pop()], dim=1)
             features = block(features, embedding)
-        output: Tensor = self.head(F.silu(self.norm(features)))
+        output: Tensor = self.head(self.silu(self.norm(features)))
         return output
 
     def _embed(self, timestep: Tensor) -> Tensor:

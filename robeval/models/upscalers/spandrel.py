@@ -31,7 +31,7 @@ class Differentiable(nn.Module):
         return enlarged[..., : height * self.scale, : width * self.scale]
 
 
-def load_upscaler(file: str, scale: int, source: str | None = None) -> Network:
+def load(file: str, scale: int, source: str | None = None) -> Network:
     # Not `read_weights`: the `model.` that it strips is part of the first ESRGAN's keys.
     checkpoint = read_checkpoint(file)
     if not isinstance(checkpoint, dict):

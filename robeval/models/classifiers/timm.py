@@ -10,7 +10,7 @@ from robeval.models.network import LoadedNetwork, Network
 from robeval.models.weights import downloading, load_strictly, read_weights
 
 
-def load_classifier(reference: str) -> Network:
+def load(reference: str) -> Network:
     name, _, file = reference.partition("@")
     if ":" not in name:
         names = {*timm.list_models(), *timm.list_pretrained()}

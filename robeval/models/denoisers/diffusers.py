@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robeval.errors import InputError, look_up
+from robeval.files import existing_file, user_path
 from robeval.models.denoiser import Denoiser, Target
 from robeval.models.network import LoadedNetwork
 from robeval.models.schedule import Schedule
 from robeval.models.weights import downloading, load_strictly, read_weights
-from robeval.plugins import existing_file
 
 TARGETS: dict[str, Target] = {"epsilon": "noise", "sample": "sample", "v_prediction": "v"}
 
@@ -42,7 +42,7 @@ def as_denoiser(unet: nn.Module, source: str, **options: Any) -> Denoiser:
     return Denoiser(LoadedNetwork(network, source), size_multiple=network.size_multiple, **options)
 
 
-def load_denoiser(name: str) -> Denoiser:
+def load(name: str) -> Denoiser:
     from diffusers import UNet2DModel
 
     folder = pipeline_folder(name)
@@ -56,7 +56,7 @@ def load_denoiser(name: str) -> Denoiser:
 
 
 def pipeline_folder(name: str) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := user_path(name)).is_dir():
         return folder
     from huggingface_hub import snapshot_download
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch import Tensor, nn
 
 from robeval.errors import explained
+from robeval.files import user_path
 from robeval.models.classifier import Preprocessed
 from robeval.models.extras import import_extra
 from robeval.models.network import LoadedNetwork, Network
@@ -31,9 +31,9 @@ class BlueFirst(nn.Module):
         return images.flip(1)
 
 
-def load_classifier(name: str) -> Network:
+def load(name: str) -> Network:
     transformers = import_extra("transformers")
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     reading: AbstractContextManager[None]
     if folder.is_dir():
         needs = "It needs config.json, preprocessor_config.json and weights, and no custom code."

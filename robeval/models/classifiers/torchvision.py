@@ -15,7 +15,7 @@ from robeval.models.weights import Weights, downloading, load_strictly, read_wei
 DEFAULT_VERSION = "IMAGENET1K_V1"
 
 
-def load_classifier(reference: str) -> Network:
+def load(reference: str) -> Network:
     name, _, file = reference.partition("@")
     preset = _version(name).transforms()
     weights = read_weights(file) if file else published_weights(name)

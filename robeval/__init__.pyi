@@ -1,0 +1,35 @@
+from .attacks.apgd import APGD as APGD
+from .attacks.attack import Attack as Attack
+from .attacks.attack import register_attack as register_attack
+from .attacks.ladder import Ladder as Ladder
+from .attacks.pgd import PGD as PGD
+from .attacks.square import Square as Square
+from .defenses.defense import Defense as Defense
+from .defenses.diffusion import Diffusion as Diffusion
+from .defenses.sampler import Sampler as Sampler
+from .defenses.stage import Stage as Stage
+from .defenses.stage import UserNetwork as UserNetwork
+from .defenses.stage import register_stage as register_stage
+from .defenses.super_resolution import SuperResolution as SuperResolution
+from .defenses.vp_sde import VPSDE as VPSDE
+from .errors import InputError as InputError
+from .evaluation.report import Report as Report
+from .gradients.contract import check_stage as check_stage
+from .gradients.defended_model import DefendedModel as DefendedModel
+from .gradients.pipeline import Objective as Objective
+from .integrations.robustbench import benchmark as benchmark
+from .models.classifier import load_classifier as load_classifier
+from .models.denoiser import Denoiser as Denoiser
+from .models.schedule import Schedule as Schedule
+from .noise import Noise as Noise
+from .reports.comparison import compare as compare
+from .reports.notebook import load_report as load_report
+from .runs.loading import load_attack as load_attack
+from .runs.loading import load_defense as load_defense
+from .threat import L2 as L2
+from .threat import Linf as Linf
+from .workflows.evaluate import certify as certify
+from .workflows.evaluate import evaluate as evaluate
+from .workflows.verification import verify as verify
+
+__version__: str

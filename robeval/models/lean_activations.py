@@ -1,0 +1,46 @@
+"""A SiLU that does not keep its input, if a group norm can give it again.
+
+That is a third of a UNet's graph, and the norm keeps its own input anyway. More steps then fit in
+the memory budget, and fewer are run twice.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+# In narrower networks, the second norm is no longer small beside the convolutions.
+_MIN_CHANNELS = 128
+
+
+class LeanSiLU(nn.SiLU):
+    def forward(self, input: Tensor) -> Tensor:
+        node: Any = input.grad_fn
+        if node is None or (norm := node.metadata.get("norm")) is None:
+            return super().forward(input)
+        # autograd holds on to the hooks until the whole graph goes, so they must hold no tensor.
+        with saved_tensors_hooks(lambda _: (norm, node._saved_input.detach()), _normalised):
+            return super().forward(input)
+
+
+@torch.no_grad()
+def _normalised(saved: tuple[nn.GroupNorm, Tensor]) -> Tensor:
+    norm, features = saved
+    return norm.forward(features)
+
+
+def _sign(norm: nn.Module, inputs: Any, output: Tensor) -> None:
+    node: Any = output.grad_fn
+    # On a GPU, norms take a far larger share of the time.
+    if output.is_cpu and node and node.name() == "NativeGroupNormBackward0":
+        node.metadata["norm"] = norm
+
+
+def use_lean_activations(module: nn.Module) -> nn.Module:
+    for layer in module.modules():
+        if type(layer) is nn.GroupNorm and layer.num_channels >= _MIN_CHANNELS:
+            layer.register_forward_hook(_sign)
+        elif type(layer) is nn.SiLU and not layer.inplace:
+            layer.__class__ = LeanSiLU
+    return module
