@@ -7,13 +7,14 @@ that are too dear to repeat are read from --stored.
 
 import argparse
 import json
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 
 import robeval
 from robeval.attacks.losses import cross_entropy
-from robeval.cost import metered
 from robeval.evaluation.statistics import Accuracy, clopper_pearson
 from robeval.evaluation.verdict import combined, correct_shares
 from robeval.hardware import following
@@ -74,9 +75,9 @@ def fitted(base, rival, seconds):
     own, system = next(iter(job.attacks.values())).replace(**settings), job.system
     view, (images, labels) = own.view(system), job.load(job.manifest.units[0])
     noise = robeval.Noise.keyed(0, range(len(images)))
-    with following(job.plan), metered(images.device) as cost:
-        view.slope(images, labels, noise, robeval.Objective(cross_entropy))
-    passes = seconds * len(images) / cost.seconds
+    with following(job.plan):
+        slope = partial(view.slope, images, labels, noise, robeval.Objective(cross_entropy))
+        passes = seconds * len(images) / min(repeat(lambda: slope().loss.cpu(), repeat=2, number=1))
     draws = max(round((passes / steps_a_draw) ** 0.5), 1)
     allowed = passes * system.work(view.workload(1, gradient=True))
     steps = next(

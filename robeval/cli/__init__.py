@@ -1,5 +1,7 @@
 """The `robeval` command. Commands import their work when run, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -67,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
     # torch reads this at its first allocation. Huge pages spare a CPU run most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Python would spend over half a second searching torch's objects for cycles as it exits.
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="robeval")
     except InputError as error:
