@@ -22,8 +22,11 @@ from robeval.reports import plots, tables
 from robeval.reports.comparison import Difference
 from robeval.runs.catalog import parse_assignments, read_entry
 from robeval.runs.execution import pending, work
+from robeval.runs.manifest import differences
 from robeval.runs.opening import open_results
 from robeval.runs.spec import RunSpec
+from robeval.runs.store import Store
+from robeval.threat import parse_length
 from robeval.workflows.preparing import prepare
 
 # Each rival's attack and settings, and its published steps for each draw, which cutting keeps.
@@ -35,7 +38,8 @@ RIVALS = {
     "autoattack-rand": ("autoattack-rand", {"gradient": "adjoint"}, 5),
     "torchattacks": ("torchattacks:EOTPGD", {}, 5),
 }
-LONGER = 4
+LONGER, EPS = 4, 8 / 255
+SHARED = ("defense", "classifier", "data", "threat", "draws", "selection_draws", "seed")
 
 
 def seconds_an_image(run, row, account):
@@ -59,8 +63,7 @@ def measure(base):
             "title": name,
             "seconds": seconds_an_image(run, row, "cost") + selection,
             "selection_seconds": selection,
-            "draws": base.draws,
-            "data": run.manifest.spec["data"]["sha256"],
+            "spec": {key: run.manifest.spec[key] for key in SHARED},
             "clean": correct_shares(run.clean.scores.predictions, run.labels).tolist(),
             "robust": correct_shares(scores.predictions, run.labels).tolist(),
         }
@@ -86,10 +89,11 @@ def fitted(base, rival, seconds):
         if system.work(own.replace(steps=steps, draws=draws).workload(system)) >= allowed
     )
     table = {"type": attack} if foreign else read_entry("attack", attack)[1]
-    # With few steps, the published size could not cross the ball.
-    size = "alpha" if foreign else "step_size" if isinstance(own, robeval.PGD) else None
-    larger = {size: f"eps/{max(steps / 2.5, 1):g}"} if size and steps < 10 else {}
-    return table | settings | larger | {"steps": steps, "eot_iter" if foreign else "draws": draws}
+    if isinstance(own, robeval.PGD):
+        # The published step, for this eps; or a larger one, if that could not cross the ball.
+        published = EPS / parse_length(own.step_size, EPS)
+        table["alpha" if foreign else "step_size"] = f"eps/{max(min(steps / 2.5, published), 1):g}"
+    return table | settings | {"steps": steps, "eot_iter" if foreign else "draws": draws}
 
 
 def enter(base, rival, multiple, ladder):
@@ -104,8 +108,8 @@ def show(results, out):
     with plots.figure() as drawing:
         (axes,) = drawing.axes
         for k, result in enumerate(results):
-            if (result["data"], result["draws"]) != (ladder["data"], ladder["draws"]):
-                raise SystemExit(f"{result['title']} has other images or another verdict.")
+            for key, *_ in differences(result["spec"], ladder["spec"]):
+                raise SystemExit(f"{result['title']} was run with another {key}.")
             n, total = len(result["robust"]), sum(result["robust"])
             point = Accuracy.model_construct(accuracy=total / n, interval=clopper_pearson(total, n))
             style = {"fmt": plots.MARKERS[k % len(plots.MARKERS)], "label": result["title"]}
@@ -115,6 +119,7 @@ def show(results, out):
                     "Attack": result["title"],
                     "Robust accuracy": f"{point.accuracy:.1%}",
                     "Seconds an image": result["seconds"],
+                    "Times the ladder's": f"{result['seconds'] / ladder['seconds']:.2f}",
                     "Against the ladder": str(Difference.of(result["robust"], ladder["robust"])),
                 }
             )
@@ -142,8 +147,9 @@ def main():
     base = RunSpec(**options, fallback=False)
     results = measure(base)
     for multiple in (1, LONGER) if rivals else ():
-        for rival in rivals:
-            enter(base, rival, multiple, results["ladder"])
+        with Store(base.out).claimed("rivals"):
+            for rival in rivals:
+                enter(base, rival, multiple, results["ladder"])
         results = measure(base)
         rivals = sorted(rivals, key=lambda rival: sum(results[f"{rival}-x1"]["robust"]))[:best]
     others = [json.loads(file.read_text()) for file in stored]

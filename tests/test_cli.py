@@ -219,3 +219,13 @@ def test_a_tilde_that_names_no_user_is_part_of_the_path(cli):
     assert cli("run", "-n", 1, "--defense", "none", "--attack", "null", "--out", "~no-one")[0] == 0
     assert report("~no-one")["finished"]
     assert cli("run", "--data", "~no-one/images.npz")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "file", "out"), [("export", "a.tex", "~/a.tex"), ("leaderboard", "index.html", "~")]
+)
+def test_a_file_behind_a_tilde_is_not_overwritten(command, file, out, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path(file).write_text("mine")
+    assert cli(command, Path(__file__).parent / "stored/format-2", f"--out={out}")[0] == 2
+    assert Path(file).read_text() == "mine"

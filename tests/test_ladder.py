@@ -83,3 +83,18 @@ def test_it_resumes_from_any_state():
     for first, state in states[7::23]:
         *_, (_, resumed) = attack.states(toys.problem(attack, *arguments), state, first)
         assert torch.equal(resumed["images"], states[-1][1]["images"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: robeval.load_attack("ladder", {"gradient.sr": "bpda"}),
+        lambda: robeval.Ladder(gradient={"sr": "bpda"}),
+    ],
+)
+def test_a_mode_for_one_stage_leaves_the_others_coarse(make):
+    stages = {
+        "sr": robeval.SuperResolution(model=toys.upscaler()),
+        **robeval.Defense(toys.sde(40)).stages,
+    }
+    assert make().apply(stages, set())[1] == {"sr": "bpda", "diffusion": "surrogate (3 calls)"}

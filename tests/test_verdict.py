@@ -316,3 +316,22 @@ def test_momentum_and_the_cosine_step_follow_their_formulas(tmp_path):
         velocity = 0.75 * velocity + gradient / gradient.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
         x = x + size * velocity.sign()
     assert torch.allclose(load_file(tmp_path / "adversarial.safetensors")["images"], x, atol=1e-6)
+
+
+def test_deliberate_dropout_survives_a_wrapper_that_is_in_training_mode():
+    network = nn.Sequential(nn.Dropout()).eval()
+    network[0].train()
+    wrapped = robeval.load_classifier(nn.Sequential(network, nn.Flatten()))
+    assert set(wrapped(torch.ones(1, 3, 8, 8)).unique().tolist()) == {0, 2}
+
+
+def test_an_attack_with_no_steps_and_eot_with_no_classifier_are_refused():
+    class Idle(robeval.Attack):
+        def step(self, state, iteration, problem):
+            return state
+
+    classifier = toys.linear_classifier()
+    with pytest.raises(robeval.InputError, match="Give it `steps`"):
+        robeval.evaluate(classifier, toys.labelled(classifier, 2), attacks=Idle())
+    with pytest.raises(robeval.InputError, match="Give the classifier"):
+        robeval.DefendedModel(nn.Identity(), eot=2)(torch.rand(1, 3, 8, 8))

@@ -142,6 +142,9 @@ class Attack(GradientChoice):
 
     def check(self, system: System, threat: Threat, dataset: Dataset, ids: Tensor) -> None:
         """Raise `InputError` now for what would fail later."""
+        unset = "steps" not in self.model_fields_set and not self.iterations
+        if unset and type(self).step is not Attack.step:
+            raise InputError(f"{type(self).__name__} would take no step. Give it `steps`.")
         classes = self.view(system).response.shape[1]
         if isinstance(self.target, int) and self.target >= classes:
             raise InputError(f"The target {self.target} is no class. Choose 0 to {classes - 1}.")

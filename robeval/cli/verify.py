@@ -22,7 +22,7 @@ def verify(
     This loads the models that the run names, or those that the options name.
     """
     from robeval.reports import wording
-    from robeval.runs.loading import load_entries
+    from robeval.runs.loading import ALL_ATTACKS, load_defense, without
     from robeval.runs.spec import RunSpec
     from robeval.runs.store import Store
     from robeval.workflows import verification
@@ -42,9 +42,8 @@ def verify(
         )
     given = settings(None, options, stored)
     spec = RunSpec(**{key: value for key, value in given.items() if key in MODELS})
-    attacks = ("attack.", *(f"{attack['name']}." for attack in manifest.spec.get("attacks", [])))
-    changes = {key: value for key, value in spec.set.items() if not key.startswith(attacks)}
-    defense, _ = load_entries(spec.defense, [], changes)
+    attacks = [ALL_ATTACKS, *(attack["name"] for attack in manifest.spec.get("attacks", []))]
+    defense = load_defense(spec.defense, without(spec.set, attacks))
     result = verification.verify(
         folder,
         spec.classifier,

@@ -12,6 +12,7 @@ from robeval.defenses.recompute import recomputed
 from robeval.defenses.stage import Solve, Stage, State, Step, StepLoss
 from robeval.errors import InputError
 from robeval.limits import MOST_REPEATS
+from robeval.models.lean_activations import lean_activations
 from robeval.noise import Noise
 
 
@@ -22,6 +23,7 @@ class Sampler(Stage):
     """Purify this many times in a row, each time with new noise."""
 
     _replays: bool | None = None
+    _built_in: bool | None = None
 
     def levels(self) -> Sequence[int]:
         """The level that each step starts from, in order."""
@@ -86,8 +88,11 @@ class Sampler(Stage):
         loss: Tensor,
         *state: Tensor,
     ) -> tuple[Tensor, ...]:
+        if self._built_in is None:
+            self._built_in = not self.runs_users_code()
         with self.controlled(noise.child(f"global {position}"), context):
-            following = self.step(state, context, level, self.step_noise(noise, position))
+            with lean_activations(self._built_in):
+                following = self.step(state, context, level, self.step_noise(noise, position))
             term = step_loss and step_loss(Step(self, level, state, context, noise.child("start")))
         if isinstance(following, Tensor):
             raise InputError(f"{type(self).__name__}.step returned a tensor. Return `(tensor,)`.")

@@ -58,6 +58,7 @@ def smoothed(defense: Defense, sigma: float, timestep: int | None) -> tuple[Defe
             stages[name] = stage
         elif used is None:
             used = matching_timestep(stage.model.schedule, sigma) if timestep is None else timestep
+            # Without its `size`: resizing would leave noise that is no longer white.
             stages[name] = _Denoise(model=stage.model, t=used + 1, clamp=True)
     if used is None and timestep is not None:
         raise InputError(f"'{defense.name}' has no denoiser, so it takes no timestep.")

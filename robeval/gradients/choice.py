@@ -16,6 +16,10 @@ Modes = Mode | dict[str, Mode]
 BLIND = "blind (non-adaptive)"
 
 
+def by_stage(modes: Modes) -> dict[str, Mode]:
+    return modes if isinstance(modes, dict) else {"default": modes}
+
+
 class GradientChoice(Settings):
     gradient: Modes = "exact"
     """One mode for all stages, or one for each stage by name, with "default" for the rest."""
@@ -35,7 +39,12 @@ class GradientChoice(Settings):
         return gradient
 
     def modes(self) -> dict[str, Mode]:
-        return self.gradient if isinstance(self.gradient, dict) else {"default": self.gradient}
+        return by_stage(self.default_gradient()) | by_stage(self.gradient)
+
+    @classmethod
+    def default_gradient(cls) -> Modes:
+        default: Modes = cls.model_fields["gradient"].get_default(call_default_factory=True)
+        return default
 
     def apply(
         self, stages: Mapping[str, Stage], masked: Container[str], same_noise: bool = False

@@ -79,6 +79,8 @@ class DefendedModel(Attackable):
     """
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.classifier is None and self.eot > 1:
+            raise InputError("eot averages a classifier's outputs. Give the classifier too.")
         logits = self.draws(images, self.eot)
         return logits[:, 0] if self.eot == 1 else log_mean_softmax(logits)
 

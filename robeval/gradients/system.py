@@ -100,7 +100,7 @@ class System:
         return {name: fault for name, fault in faults.items() if fault}
 
     def work(self, workload: Workload) -> float:
-        """One number for a workload, the same on any machine: the activations that it makes."""
+        """One number for a workload, free of timing: the activations that it makes."""
         return sum(
             trait.step_bytes * workload.total(name) for name, trait in self.real.traits.items()
         )

@@ -4,6 +4,9 @@ That is a third of a UNet's graph, and the norm keeps its own input anyway. More
 the memory budget, and fewer are run twice.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +15,17 @@ from torch.autograd.graph import saved_tensors_hooks
 
 # In narrower networks, the second norm is no longer small beside the convolutions.
 _MIN_CHANNELS = 128
+_wanted = ContextVar("lean activations", default=False)
+
+
+@contextmanager
+def lean_activations(wanted: bool) -> Iterator[None]:
+    """Not for users' code: `torch.func` refuses the hooks, and checkpointing slows under them."""
+    token = _wanted.set(wanted)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
 
 
 class LeanSiLU(nn.SiLU):
@@ -33,7 +47,7 @@ def _normalised(saved: tuple[nn.GroupNorm, Tensor]) -> Tensor:
 def _sign(norm: nn.Module, inputs: Any, output: Tensor) -> None:
     node: Any = output.grad_fn
     # On a GPU, norms take a far larger share of the time.
-    if output.is_cpu and node and node.name() == "NativeGroupNormBackward0":
+    if _wanted.get() and output.is_cpu and node and node.name() == "NativeGroupNormBackward0":
         node.metadata["norm"] = norm
 
 

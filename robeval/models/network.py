@@ -134,10 +134,17 @@ def as_network(module: nn.Module, reference: object = None) -> Network:
     return BorrowedNetwork(module, reference if isinstance(reference, str) else None)
 
 
+def _in_training(module: nn.Module) -> Iterator[nn.Module]:
+    if module.training:
+        yield module
+        for child in module.children():
+            yield from _in_training(child)
+
+
 @contextmanager
 def frozen(module: nn.Module, weights: bool = True) -> Iterator[None]:
     """A module in evaluation mode keeps its children's modes: test-time dropout is deliberate."""
-    training = [part for part in module.modules() if part.training] if module.training else []
+    training = list(_in_training(module))
     trainable = [weight for weight in module.parameters() if weights and weight.requires_grad]
 
     def switch(on: bool) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from robeval.errors import InputError
 from robeval.evaluation.certification import CertifiedCurve, CertifiedReport
+from robeval.files import user_path
 from robeval.reports import html, plots
 from robeval.runs.opening import OpenedRun
 from robeval.runs.store import Store
@@ -37,6 +38,6 @@ def cohens_table(curve: CertifiedCurve) -> str:
 
 
 def write_new(file: Path, text: str) -> None:
-    if file.exists():
+    if (file := user_path(file)).exists():
         raise InputError(f"'{file}' already exists. Delete it, or choose another name.")
     Store(file.parent).write_text(file.name, text)

@@ -12,6 +12,7 @@ from robeval.errors import InputError
 from robeval.evaluation.report import Report
 from robeval.evaluation.statistics import Accuracy
 from robeval.evaluation.verdict import Scores, combined
+from robeval.files import user_path
 from robeval.reports import html, wording
 from robeval.reports.robustbench import is_model_info, read_model_info
 from robeval.runs.examples import examples
@@ -56,10 +57,12 @@ class _Run(NamedTuple):
 
 def write_leaderboard(sources: Sequence[Path], site: Path, title: str) -> int:
     """Gives the number of entries."""
-    store, index = Store(site), site / "index.html"
+    index = (store := Store(site)).folder / "index.html"
     if index.exists() and _MARK not in index.read_text(encoding="utf-8", errors="replace"):
         raise InputError(f"'{index}' exists and is not a leaderboard. Choose another --out.")
-    paths = dict.fromkeys(path.resolve() for source in sources for path in _found(source))
+    paths = dict.fromkeys(
+        path.resolve() for source in map(user_path, sources) for path in _found(source)
+    )
     boards: dict[Any, tuple[Board, list[Entry]]] = {}
     runs = [_opened(path) for path in paths if path.is_dir()]
     for key, board, entry in [*_run_entries(runs), *(_listed(p) for p in paths if p.is_file())]:

@@ -52,7 +52,7 @@ def setup(spec: Mapping[str, Any], plan: Mapping[str, Any]) -> Iterator[tuple[st
     yield "Data", f"{spec['data']['source']}, {spec['n']} images ({spec['subset']})"
     precision = spec["defense"]["precision"]
     if "sigmas" in spec:
-        yield "Order", "noise on the input, the other stages, one denoising call, the classifier"
+        yield "Order", "noise on the input, then the stages, with one denoising call for diffusion"
         yield "Draws", f"{spec['selection_draws']} + {spec['draws']}, alpha {spec['alpha']:g}"
         yield "Device", f"{plan['device']}, {precision}"
         return

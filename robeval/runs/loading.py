@@ -1,7 +1,7 @@
 """Building defenses and attacks from catalog entries, with overrides."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from robeval.attacks.whole import FunctionAttack
 from robeval.defenses.defense import Defense, uniquely_named
 from robeval.defenses.stage import STAGES, ModuleStage, Stage
 from robeval.errors import InputError, unknown_name
+from robeval.gradients.choice import by_stage
 from robeval.models.network import BorrowedNetwork
 from robeval.models.references import constructing
 from robeval.runs.catalog import NOTES, Table, entries, flattened, read_entry
@@ -48,13 +49,8 @@ def load_defense(name: str | Path, overrides: Mapping[str, Any] | None = None) -
 def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Attack:
     """A catalog attack, a TOML file or an attack type, with changes such as `{"steps": 10}`."""
     title, table = _attack_entry(name)
-    for key, value in sorted(flattened(overrides or {}).items()):
-        if key.startswith("gradient."):
-            modes = table.get("gradient", "exact")
-            modes = modes if isinstance(modes, dict) else {"default": modes}
-            table["gradient"] = modes | {key.removeprefix("gradient."): value}
-        else:
-            table[key] = value
+    changes = flattened(overrides or {})
+    table |= without(changes, ["gradient"])
     scheme, _, argument = (kind := _type(title, table)).partition(":")
     settings = {"name": title} | table
     if argument and scheme in _SCHEMES:
@@ -62,6 +58,10 @@ def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     factory = ATTACKS.find(kind)
     if not (isinstance(factory, type) and issubclass(factory, Attack)):
         factory, settings = FunctionAttack, settings | {"function": factory}
+    if named := _under("gradient", changes):
+        settings["gradient"] = (
+            by_stage(settings.get("gradient", factory.default_gradient())) | named
+        )
     attack: Attack = _built(factory, settings)
     return attack
 
@@ -93,9 +93,9 @@ def load_entries(
             else _under(ALL_ATTACKS, remaining)
         )
         loaded.append(load_attack(attack, common | _under(title, remaining)))
-    prefixes = tuple(f"{owner}." for owner in [ALL_ATTACKS, *titles] if titles)
-    remaining = {key: value for key, value in remaining.items() if not key.startswith(prefixes)}
-    return load_defense(defense, remaining), loaded
+    return load_defense(
+        defense, without(remaining, [ALL_ATTACKS, *titles] if titles else [])
+    ), loaded
 
 
 def named_attacks(attacks: Sequence[AttackReference]) -> dict[str, Attack]:
@@ -115,6 +115,11 @@ def _attack(attack: AttackReference) -> Attack:
 def _under(owner: str, overrides: Table) -> Table:
     prefix = f"{owner}."
     return {k.removeprefix(prefix): v for k, v in overrides.items() if k.startswith(prefix)}
+
+
+def without(overrides: Table, owners: Iterable[str]) -> Table:
+    prefixes = tuple(f"{owner}." for owner in owners)
+    return {key: value for key, value in overrides.items() if not key.startswith(prefixes)}
 
 
 def _stage(name: str, table: Table) -> Stage:

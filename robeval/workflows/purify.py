@@ -12,7 +12,7 @@ from tqdm import tqdm
 from robeval.data.image_files import image_files, read_image, write_image
 from robeval.defenses.defense import Defense
 from robeval.errors import InputError, explained
-from robeval.files import existing_file
+from robeval.files import existing_file, user_path
 from robeval.noise import Noise
 
 # Enough to keep a device busy on small images; a large one goes alone.
@@ -22,7 +22,8 @@ _BATCH_PIXELS = {"cpu": 2**14, "cuda": 2**18}
 def destinations(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
     """The source of each PNG to be written. Nothing is overwritten, so that is checked first."""
     sources: dict[Path, Path] = {}
-    for given in inputs:
+    out = user_path(out)
+    for given in map(user_path, inputs):
         root, files = (given, image_files(given)) if given.is_dir() else (given.parent, [given])
         if given.is_dir() and out.resolve() != given.resolve():
             files = [file for file in files if not file.resolve().is_relative_to(out.resolve())]

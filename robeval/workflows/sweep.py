@@ -14,7 +14,7 @@ from robeval.files import user_path
 from robeval.limits import MOST_SWEEP_POINTS
 from robeval.runs.catalog import flattened, parse_value
 from robeval.runs.job import DEFAULT_ROOT
-from robeval.runs.loading import attack_title
+from robeval.runs.loading import attack_title, without
 from robeval.runs.spec import Launch, RunSpec
 
 Grid = dict[str, list[Any]]
@@ -65,8 +65,8 @@ def points(base: RunSpec, grid: Grid) -> list[Point]:
 def _checked(spec: RunSpec, everyones_attacks: set[str]) -> RunSpec:
     """Without the settings of attacks that only other points run."""
     spec.threat()
-    others = tuple(f"{name}." for name in everyones_attacks - set(map(attack_title, spec.attacks)))
-    return spec.replace(set={k: v for k, v in spec.set.items() if not k.startswith(others)})
+    others = everyones_attacks - set(map(attack_title, spec.attacks))
+    return spec.replace(set=without(spec.set, others))
 
 
 def _point(base: RunSpec, values: Mapping[str, Any], folder: Path) -> Point:
