@@ -17,7 +17,7 @@ from robeval.evaluation import inspection
 from robeval.models import classifier, denoiser, latent_upscaler, references, upscaler
 from robeval.runs.worker import Worker
 
-PAPER = sorted((Path(__file__).parents[1] / "examples/paper").glob("*.toml"))
+SPECS = sorted(Path(__file__).parents[1].glob("examples/*/*.toml"))
 SMALL = ("-n", 2, "--attack", "pgd-blind", "--set", "attack.steps=2", "--draws", 1)
 
 
@@ -107,7 +107,7 @@ def small_networks(monkeypatch, tmp_path):
     pocket = cache(lambda kind, folder, **options: load(kind, "pocket", folder, **options))
 
     def swapped(kind, reference, folder, **options):
-        assert reference.partition(":")[0] + ":" in references.loaders_in(folder)
+        assert "".join(reference.partition(":")[:2]) in references.loaders_in(folder)
         if options.get("scale", 2) != 2:
             return toys.upscaler(options["scale"]).float()
         return pocket(kind, folder, **options)
@@ -121,11 +121,11 @@ def small_networks(monkeypatch, tmp_path):
     monkeypatch.setattr("robeval.reports.html.page", lambda *_: "")
 
 
-@pytest.mark.parametrize("spec", PAPER, ids=lambda spec: spec.stem)
-def test_the_papers_spec_runs_at_small_scale(spec, cli, small_networks):
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.stem)
+def test_the_spec_runs_at_small_scale(spec, cli, small_networks):
     text = spec.read_text()
     command = text.split()[2]
-    assert text.startswith(f"# robeval {command} examples/paper/{spec.name}\n")
+    assert text.startswith(f"# robeval {command} examples/{spec.parent.name}/{spec.name}\n")
     options = ["--data", "cifar10-sample", "-n", 1, "--subset", "first"]
     if "imagenet" in text:
         options += ["--set", "diffusion.size=32"]
@@ -150,5 +150,5 @@ def test_the_papers_spec_runs_at_small_scale(spec, cli, small_networks):
 
 
 def test_every_table_and_figure_has_a_spec():
-    named = {name for spec in PAPER for name in re.findall(r"\w+-\d", spec.stem)}
+    named = {name for spec in SPECS for name in re.findall(r"\w+-\d", spec.stem)}
     assert named == {f"table-{k}" for k in range(1, 10)} | {f"figure-{k}" for k in range(1, 5)}

@@ -52,16 +52,15 @@ def load_attack(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     changes = flattened(overrides or {})
     table |= without(changes, ["gradient"])
     scheme, _, argument = (kind := _type(title, table)).partition(":")
-    settings = {"name": title} | table
+    settings: Table = {"name": title} | table
     if argument and scheme in _SCHEMES:
         kind, settings = scheme, settings | {_SCHEMES[scheme]: argument}
     factory = ATTACKS.find(kind)
     if not (isinstance(factory, type) and issubclass(factory, Attack)):
         factory, settings = FunctionAttack, settings | {"function": factory}
     if named := _under("gradient", changes):
-        settings["gradient"] = (
-            by_stage(settings.get("gradient", factory.default_gradient())) | named
-        )
+        modes = settings.get("gradient", factory.default_gradient())
+        settings["gradient"] = by_stage(modes) | named
     attack: Attack = _built(factory, settings)
     return attack
 
