@@ -32,23 +32,33 @@ _MIN_CHANNELS = 128
 _MIN_TILES = 32
 # Transformed filters take eight times the memory, which the very widest layers cannot afford.
 _MAX_FILTERS = 512 * 1024
-# Tiles are transformed in pieces that stay in the processor's cache.
-_PIECE_BYTES = 2**24
+# Images go in pieces of this many numbers, whose temporaries stay in the processor's cache.
+_PIECE_SIZE = 2**20
+
+
+def _spectra(lines: Tensor) -> Tensor:
+    """From lines x pixels x rest to tiles x 6 x rest."""
+    return _times(_INPUT, lines.unfold(1, 6, 4).mT.flatten(0, 1))
+
+
+def _times(matrix: Tensor, tiles: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles, out=out)
 
 
 def _convolve(images: Tensor, filters: Tensor) -> Tensor:
-    count, channels, height, width = images.shape
-    result = images.new_empty(count, height // 4, 4, width // 4, 4, filters.shape[2])
-    rows = max(1, _PIECE_BYTES // (9 * height * width * max(filters.shape[1:])))
-    for piece, target in zip(images.split(rows), result.split(rows), strict=True):
+    """Down the columns, and then along each of the six rows of frequencies in turn."""
+    (count, inputs, height, width), outputs = images.shape, filters.shape[-1]
+    result = images.new_empty(count, height // 4, 4, width * outputs)
+    size = max(1, _PIECE_SIZE // (height * width * max(inputs, outputs)))
+    for piece, target in zip(images.split(size), result.split(size), strict=True):
         padded = F.pad(piece.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
-        tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3).reshape(6, -1)
-        spectra = _INPUT @ (_INPUT @ tiles).view(6, 6, -1)
-        products = spectra.view(36, -1, channels) @ filters
-        tiles = _OUTPUT @ (_OUTPUT @ products.view(6, -1)).view(4, 6, -1)
-        in_tile_order = target.permute(2, 4, 0, 1, 3, 5)
-        in_tile_order.copy_(tiles.view(in_tile_order.shape))
-    return result.view(count, height, width, -1).permute(0, 3, 1, 2)
+        rows = _spectra(padded.flatten(2)).unflatten(2, (-1, inputs))
+        filtered = images.new_empty(len(rows), 6, width * outputs)
+        for row in range(6):
+            products = torch.bmm(_spectra(rows[:, row]).transpose(0, 1), filters[row])
+            filtered[:, row] = _times(_OUTPUT, products.transpose(0, 1)).view(len(rows), -1)
+        _times(_OUTPUT, filtered, out=target.flatten(0, 1))
+    return result.view(count, height, width, outputs).permute(0, 3, 1, 2)
 
 
 class _Convolution(torch.autograd.Function):
@@ -75,7 +85,7 @@ class WinogradConv2d(nn.Conv2d):
         if transposed not in self.transformed:
             weight = self.weight.flip(2, 3).transpose(0, 1) if transposed else self.weight
             spectra = torch.einsum("ai,bj,kcij->abck", _FILTER, _FILTER, weight)
-            self.transformed[transposed] = spectra.flatten(0, 1).contiguous()
+            self.transformed[transposed] = spectra.contiguous()
         return self.transformed[transposed]
 
     def forward(self, input: Tensor) -> Tensor:
