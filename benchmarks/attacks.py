@@ -16,7 +16,7 @@ from timeit import repeat
 import robeval
 from robeval.attacks.losses import cross_entropy
 from robeval.evaluation.statistics import Accuracy, clopper_pearson
-from robeval.evaluation.verdict import combined, correct_shares
+from robeval.evaluation.verdict import correct_shares
 from robeval.hardware import following
 from robeval.reports import plots, tables
 from robeval.reports.comparison import Difference
@@ -58,14 +58,13 @@ def measure(base):
     share = base.selection_draws / (base.selection_draws + base.draws)
     for name, row in zip(run.names, run.attacks, strict=True):
         selection = share * seconds_an_image(run, row, "verdict_cost")
-        scores = combined([run.clean.scores, row.scores])
         results[name] = {
             "title": name,
             "seconds": seconds_an_image(run, row, "cost") + selection,
             "selection_seconds": selection,
             "spec": {key: run.manifest.spec[key] for key in SHARED},
             "clean": correct_shares(run.clean.scores.predictions, run.labels).tolist(),
-            "robust": correct_shares(scores.predictions, run.labels).tolist(),
+            "robust": run.robust_shares(row).tolist(),
         }
     return results
 

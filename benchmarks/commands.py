@@ -87,7 +87,7 @@ def actions(n):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-n", type=int, nargs="+", default=[4, 2000])
+    parser.add_argument("-n", type=int, nargs="+", default=[4, 1000])
     parser.add_argument("--only", nargs="*", default=[""], help="the starts of some rows' names")
     options, rows = parser.parse_args(), defaultdict(dict)
     for name in robeval.__all__:

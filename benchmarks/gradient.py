@@ -96,6 +96,7 @@ def methods(options, classifier, plan):
         "each step checkpointed, float32": peer(checkpointed, frozen, classifier, options.t),
         "torchsde.sdeint_adjoint": peer(adjoint, unet, classifier, options.t),
         "robeval exact": ours(gradient="exact"),
+        "robeval exact, again": ours(gradient="exact"),
         "robeval surrogate, 10 calls": ours(gradient="surrogate"),
         "robeval bpda": ours(gradient="bpda"),
     }

@@ -8,6 +8,7 @@ from torch import nn
 
 import robeval
 from robeval.gradients.traits import probe
+from robeval.models.cpu_bfloat16 import ChannelwiseGroupNorm
 from robeval.models.lean_activations import lean_activations, use_lean_activations
 from robeval.models.network import LoadedNetwork
 
@@ -25,18 +26,19 @@ def block(*between):
 
 @pytest.mark.parametrize("between", [(), (Doubling(),)], ids=["directly", "changed in place"])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("kind", [nn.GroupNorm, ChannelwiseGroupNorm])
 @lean_activations(True)
-def test_two_derivatives_equal_the_plain_ones(between, layout):
+def test_two_derivatives_equal_the_plain_ones(between, layout, kind):
     plain = block(*between)
+    lean = use_lean_activations(copy.deepcopy(plain))
+    plain[0].__class__ = lean[0].__class__ = kind
     x = torch.randn(2, 128, 4, 4).contiguous(memory_format=layout).requires_grad_()
 
     def derivatives(layers):
         (first,) = torch.autograd.grad(layers(x).square().sum(), x, create_graph=True)
         return first, torch.autograd.grad(toys.projection(first), x)[0]
 
-    torch.testing.assert_close(
-        derivatives(use_lean_activations(copy.deepcopy(plain))), derivatives(plain)
-    )
+    torch.testing.assert_close(derivatives(lean), derivatives(plain))
 
 
 @lean_activations(True)

@@ -109,6 +109,17 @@ def test_compare_pairs_the_images_and_says_it_in_words(runs, cli):
     assert "seed: 0 against 1" in out
 
 
+def test_compare_pairs_each_shared_attack(cli):
+    common = ("run", "--defense", "none", "--set", "attack.steps=3", "--attack", "pgd-eot")
+    cli(*common, "--attack", "null", "--attack", "apgd", "-n", 6, "--out", "strong")
+    cli(*common, "--attack", "null", "-n", 8, "--eps", 0, "--out", "weak")
+    attacks, strong = robeval.compare("strong", "weak").attacks, robeval.load_report("strong")
+    assert list(attacks) == ["pgd-eot", "null"]
+    assert attacks["pgd-eot"].first == strong.attacks[0].robust.accuracy < strong.clean.accuracy
+    assert attacks["pgd-eot"].second == attacks["null"].first == strong.clean.accuracy
+    assert f"  null     {attacks['null']}" in cli("compare", "strong", "weak")[1]
+
+
 def test_names_stay_text_in_tables(runs, cli):
     folders = [runs / name for name in ("a", "b", "blind")]
     rows = list(csv.DictReader(io.StringIO(cli("export", *folders, "--format", "csv")[1])))

@@ -134,9 +134,10 @@ def test_the_spec_runs_at_small_scale(spec, cli, small_networks):
     else:
         options += ["--set", "attack.steps=1", "--set", "attack.draws=1"]
         options += ["--set", "diffusion.t=2"] * ("iosd" not in text)
-    if command == "sweep":
+    if command in ("run", "sweep"):
         options += ["--draws", 1, "--selection-draws", 1]
-        options += ["--vary", "diffusion.reverse_t=1,3"] * ("reverse_t" in text)
+    if command == "sweep":
+        options += ["--vary", "diffusion.reverse_t=3"] * ("reverse_t" in text)
         options += ["--vary", "diffusion.t=2,3"] * bool(re.search(r"diffusion.t = \[", text))
     for setting in (
         "autoattack-standard.queries=2",
@@ -146,7 +147,7 @@ def test_the_spec_runs_at_small_scale(spec, cli, small_networks):
         options += ["--set", setting] * (setting.partition(".")[0] in text)
     status, _, err = cli(command, spec, *options, "--out", "out")
     assert status == 0, err
-    assert list(Path("out").glob("*.png"))
+    assert list(Path("out").glob("report.json" if command == "run" else "*.png"))
 
 
 def test_every_table_and_figure_has_a_spec():

@@ -4,17 +4,21 @@ That is a third of a UNet's graph, and the norm keeps its own input anyway. More
 the memory budget, and fewer are run twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from robeval.models.cpu_bfloat16 import ChannelwiseGroupNorm
+
 # In narrower networks, the second norm is no longer small beside the convolutions.
 _MIN_CHANNELS = 128
+_NORM_NODES = ("NativeGroupNormBackward0", "AddcmulBackward0")
 _wanted = ContextVar("lean activations", default=False)
 
 
@@ -34,20 +38,26 @@ class LeanSiLU(nn.SiLU):
         if node is None or (norm := node.metadata.get("norm")) is None:
             return super().forward(input)
         # autograd holds on to the hooks until the whole graph goes, so they must hold no tensor.
-        with saved_tensors_hooks(lambda _: (norm, node._saved_input.detach()), _normalised):
+        with saved_tensors_hooks(lambda _: _recipe(norm, node), _followed):
             return super().forward(input)
 
 
+def _recipe(norm: nn.GroupNorm, node: Any) -> Callable[[], Tensor]:
+    """The norm's output, from what its own graph keeps."""
+    if isinstance(norm, ChannelwiseGroupNorm):
+        return partial(norm.scaled, node._saved_tensor1.detach(), node._saved_tensor2.detach())
+    return partial(norm.forward, node._saved_input.detach())
+
+
 @torch.no_grad()
-def _normalised(saved: tuple[nn.GroupNorm, Tensor]) -> Tensor:
-    norm, features = saved
-    return norm.forward(features)
+def _followed(recipe: Callable[[], Tensor]) -> Tensor:
+    return recipe()
 
 
 def _sign(norm: nn.Module, inputs: Any, output: Tensor) -> None:
     node: Any = output.grad_fn
     # On a GPU, norms take a far larger share of the time.
-    if _wanted.get() and output.is_cpu and node and node.name() == "NativeGroupNormBackward0":
+    if _wanted.get() and output.is_cpu and node and node.name() in _NORM_NODES:
         node.metadata["norm"] = norm
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robeval.cost import count_call
 from robeval.errors import InputError
+from robeval.models.cpu_bfloat16 import use_quick_bfloat16
 from robeval.models.lean_activations import use_lean_activations
 from robeval.models.winograd import use_winograd
 from robeval.plugins import source_digest
@@ -85,6 +86,8 @@ class LoadedNetwork(Network):
         # A second set of weights: autocast would convert frozen ones anew on every call.
         lowered = nn.Module.bfloat16(copy.deepcopy(self))
         lowered.input_dtype = torch.bfloat16
+        if all(weight.is_cpu for weight in lowered.parameters()):
+            use_quick_bfloat16(lowered)
         return lowered
 
 

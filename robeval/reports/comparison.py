@@ -11,6 +11,7 @@ from robeval.errors import InputError
 from robeval.evaluation.statistics import paired_interval
 from robeval.runs.manifest import differences
 from robeval.runs.opening import open_results
+from robeval.runs.results import Results
 from robeval.runs.summary import summarise
 
 _MOST_SHOWN = 70
@@ -40,6 +41,8 @@ class Comparison(BaseModel):
     n: int
     clean: Difference
     robust: Difference
+    attacks: dict[str, Difference]
+    """Under each attack that both runs have, alone."""
     differences: list[tuple[str, Any, Any]]
     """Each key of the specs that differs, with both values."""
     cautions: list[str]
@@ -58,11 +61,20 @@ class Comparison(BaseModel):
         yield f"{' against '.join(self.names)}, paired on {self.n} images"
         yield f"Clean   {self.clean}"
         yield f"Robust  {self.robust}"
+        if len(self.attacks) > 1:
+            width = max(map(len, self.attacks))
+            yield from (f"  {name:{width}}  {found}" for name, found in self.attacks.items())
         yield self.conclusion()
         yield from self.cautions
         yield "The specs differ in:" if self.differences else "The specs are the same."
         for key, first, second in self.differences:
             yield f"  {key}: {first!s:.{_MOST_SHOWN}} against {second!s:.{_MOST_SHOWN}}"
+
+
+def _by_attack(results: Results, ids: set[int]) -> dict[str, list[float]]:
+    rows = [row for row in results.order().tolist() if results.ids[row] in ids]
+    attacks = zip(results.names, results.attacks, strict=True)
+    return {name: results.robust_shares(attack)[rows].tolist() for name, attack in attacks}
 
 
 def compare(first: str | Path, second: str | Path) -> Comparison:
@@ -82,11 +94,13 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
             cautions.append(f"{name} failed these diagnostics: {', '.join(failed)}.")
         if not report.finished:
             cautions.append(f"{name} is unfinished.")
+    own, others = (_by_attack(run, ids) for run in results)
     return Comparison(
         names=(str(first), str(second)),
         n=len(ids),
         clean=Difference.of(*([image.clean for image in own] for own in images)),
         robust=Difference.of(*([image.robust for image in own] for own in images)),
+        attacks={n: Difference.of(shares, others[n]) for n, shares in own.items() if n in others},
         differences=specs,
         cautions=cautions,
     )

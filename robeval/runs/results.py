@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robeval.cost import Cost
 from robeval.errors import InputError
-from robeval.evaluation.verdict import Scores, combined, pick, strongest
+from robeval.evaluation.verdict import Scores, combined, correct_shares, pick, strongest
 from robeval.runs.manifest import Manifest
 from robeval.runs.rows import CLEAN, attack_row, unit_file
 from robeval.runs.store import Facts, Store, Tensors
@@ -101,6 +101,10 @@ class Results:
     def combined(self, knowledge: str | None = None) -> Scores:
         """Of all attacks, or of those with this knowledge."""
         return combined([row.scores for row in (self.clean, *self.knowing(knowledge).values())])
+
+    def robust_shares(self, row: Row) -> Tensor:
+        """Each image's share of right draws, under one attack alone."""
+        return correct_shares(combined([self.clean.scores, row.scores]).predictions, self.labels)
 
     def images(self, row: str, index: int) -> Tensor:
         return self.store.read(unit_file(row, index), ["images"])[0]["images"]
