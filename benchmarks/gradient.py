@@ -106,6 +106,8 @@ def methods(options, classifier, plan):
 def floor(options, plan):
     """Seconds an image, if the counted arithmetic ran at the rate of a large matrix product."""
     denoiser = load_denoiser(f"diffusers:{options.model}").to(plan.device)
+    if plan.attack_precision == "bfloat16":  # Which takes no Winograd route, and so counts more.
+        denoiser = denoiser.in_bfloat16()
     images = torch.randn(options.n, 3, 32, 32, device=plan.device)
     with FlopCounterMode(display=False) as counter:
         denoiser(images, 1)

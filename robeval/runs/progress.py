@@ -1,5 +1,7 @@
 """One progress bar for a whole run, in units of work so that its ETA holds across phases."""
 
+import sys
+
 from tqdm import tqdm
 
 
@@ -10,7 +12,8 @@ class Progress(tqdm):  # type: ignore[misc]
             disable=not (visible and total),
             leave=False,
             smoothing=0,
-            mininterval=1,
+            # A job's log keeps every refresh.
+            mininterval=1 if sys.stderr.isatty() else 10,
             miniters=0,
             bar_format="{percentage:3.0f}%|{bar:30}| {elapsed} elapsed, ETA {remaining}  {desc}",
         )
