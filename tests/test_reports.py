@@ -120,6 +120,15 @@ def test_compare_pairs_each_shared_attack(cli):
     assert f"  null     {attacks['null']}" in cli("compare", "strong", "weak")[1]
 
 
+def test_a_leaderboard_without_pages_holds_no_image(runs, cli):
+    assert cli("leaderboard", runs / "a", "--no-pages", "--out", "bare")[0] == 0
+    (page,) = Path("bare").rglob("*.html")
+    assert not any(text in page.read_text("utf-8") for text in ("data:image", "runs/"))
+    cli("leaderboard", runs / "a", "--out", "bare")
+    status, _, err = cli("leaderboard", runs / "a", "--no-pages", "--out", "bare")
+    assert (status, "may hold pages" in err) == (2, True)
+
+
 def test_names_stay_text_in_tables(runs, cli):
     folders = [runs / name for name in ("a", "b", "blind")]
     rows = list(csv.DictReader(io.StringIO(cli("export", *folders, "--format", "csv")[1])))

@@ -52,23 +52,26 @@ class Entry:
 class _Run(NamedTuple):
     results: Results
     report: Report
-    page: str
+    page: str | None
 
 
-def write_leaderboard(sources: Sequence[Path], site: Path, title: str) -> int:
+def write_leaderboard(sources: Sequence[Path], site: Path, title: str, pages: bool) -> int:
     """Gives the number of entries."""
     index = (store := Store(site)).folder / "index.html"
     if index.exists() and _MARK not in index.read_text(encoding="utf-8", errors="replace"):
         raise InputError(f"'{index}' exists and is not a leaderboard. Choose another --out.")
+    if not pages and (old := store.folder / "runs").exists():
+        raise InputError(f"'{old}' may hold pages with images. Move it, or choose another --out.")
     paths = dict.fromkeys(
         path.resolve() for source in map(user_path, sources) for path in _found(source)
     )
     boards: dict[Any, tuple[Board, list[Entry]]] = {}
-    runs = [_opened(path) for path in paths if path.is_dir()]
+    runs = [_opened(path, pages) for path in paths if path.is_dir()]
     for key, board, entry in [*_run_entries(runs), *(_listed(p) for p in paths if p.is_file())]:
         boards.setdefault(key, (board, []))[1].append(entry)
     for run in runs:
-        store.write_text(run.page, html.page(run.report, examples(run.results)))
+        if run.page:
+            store.write_text(run.page, html.page(run.report, examples(run.results)))
     ranked = [(board, _ranked(entries)) for board, entries in boards.values()]
     template = html.templates().get_template("leaderboard.html")
     store.write_text(index.name, template.render(title=title, boards=ranked))
@@ -93,12 +96,12 @@ def _found(source: Path) -> list[Path]:
     return found
 
 
-def _opened(folder: Path) -> _Run:
+def _opened(folder: Path, paged: bool) -> _Run:
     report = summarise(results := open_results(folder))
     if not report.finished:
         raise InputError(f"'{folder}' is unfinished. Repeat its command, or leave it out.")
     digest = hashlib.sha256(json.dumps(report.spec).encode()).hexdigest()[:12]
-    return _Run(results, report, f"runs/{digest}.html")
+    return _Run(results, report, f"runs/{digest}.html" if paged else None)
 
 
 def _same_models(*runs: _Run) -> bool:
@@ -153,7 +156,7 @@ def _merged(runs: list[_Run], rivals: list[list[_Run]]) -> Entry:
         clean=first.report.clean.accuracy,
         robust=robust.accuracy,
         attack=min(attacks, key=lambda attack: attack.robust.accuracy).name,
-        links=[run.page for run in runs],
+        links=[run.page for run in runs if run.page],
         flags=sorted(failed - {"adaptive-attack"} if adaptive else failed),
         interval=robust.interval,
         seconds=sum(attack.seconds for attack in attacks) / robust.n,
