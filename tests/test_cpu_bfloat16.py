@@ -5,6 +5,8 @@ import toys
 from diffusers import UNet2DModel
 from torch import nn
 
+import robeval
+from robeval.gradients.traits import probe
 from robeval.models.cpu_bfloat16 import ChannelwiseGroupNorm
 from robeval.models.denoisers.diffusers import as_denoiser
 
@@ -32,7 +34,7 @@ def test_a_large_mean_costs_few_digits():
     assert (found - F.group_norm(x.float(), 4)).abs().mean() < 0.05
 
 
-def test_a_unet_with_attention_follows_its_float32_form():
+def attending_denoiser():
     torch.manual_seed(0)
     unet = UNet2DModel(
         block_out_channels=(16,),
@@ -40,8 +42,20 @@ def test_a_unet_with_attention_follows_its_float32_form():
         up_block_types=("AttnUpBlock2D",),
         layers_per_block=1,
         norm_num_groups=4,
+        attention_head_dim=16,
     )
-    denoiser, x = as_denoiser(unet, "tiny"), torch.randn(2, 3, 8, 8, requires_grad=True)
+    return as_denoiser(unet, "tiny")
+
+
+def test_the_graph_grows_no_faster_than_the_pixels():
+    stages = {"diffusion": robeval.VPSDE(model=attending_denoiser()).in_bfloat16()}
+    small, large = (probe(stages, torch.rand(1, 3, n, n))[0]["diffusion"] for n in (8, 32))
+    assert large.step_bytes <= 16 * small.step_bytes
+
+
+@pytest.mark.parametrize("side", [4, 8], ids=["plain", "fused"])
+def test_a_unet_with_attention_follows_its_float32_form(side):
+    denoiser, x = attending_denoiser(), torch.randn(2, 3, side, side, requires_grad=True)
     before = denoiser(x, 50)
     lowered = denoiser.in_bfloat16()(x, 50)
     gradients = (torch.autograd.grad(toys.projection(y), x)[0].flatten() for y in (before, lowered))

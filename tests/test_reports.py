@@ -112,7 +112,8 @@ def test_compare_pairs_the_images_and_says_it_in_words(runs, cli):
 def test_compare_pairs_each_shared_attack(cli):
     common = ("run", "--defense", "none", "--set", "attack.steps=3", "--attack", "pgd-eot")
     cli(*common, "--attack", "null", "--attack", "apgd", "-n", 6, "--out", "strong")
-    cli(*common, "--attack", "null", "-n", 8, "--eps", 0, "--out", "weak")
+    other = ("--attack", "null", "--attack", "apgd", "--set", "apgd.steps=1")
+    cli(*common, *other, "-n", 8, "--eps", 0, "--out", "weak")
     attacks, strong = robeval.compare("strong", "weak").attacks, robeval.load_report("strong")
     assert list(attacks) == ["pgd-eot", "null"]
     assert attacks["pgd-eot"].first == strong.attacks[0].robust.accuracy < strong.clean.accuracy

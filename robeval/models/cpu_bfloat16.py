@@ -27,13 +27,21 @@ class ChannelwiseGroupNorm(nn.GroupNorm):
         return means.expand_as(groups).reshape(sums.shape)
 
 
-def use_quick_bfloat16(module: nn.Module) -> None:
+def _choose_attention(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    """Plain matrix products are quicker than the fused kernel, but keep the attention's weights.
+
+    So they serve only where those take no more room than the features.
+    """
     from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 
-    layer: Any
+    pixels = inputs[0][0].numel() // layer.query_dim
+    small = layer.heads * pixels <= layer.query_dim
+    layer.set_processor(AttnProcessor() if small else AttnProcessor2_0())
+
+
+def use_quick_bfloat16(module: nn.Module) -> None:
     for layer in module.modules():
         if type(layer) is nn.GroupNorm and layer.affine:
             layer.__class__ = ChannelwiseGroupNorm
-        elif isinstance(getattr(layer, "processor", None), AttnProcessor2_0):
-            # Plain matrix products reach the processor's bfloat16 units; the fused kernel does not.
-            layer.set_processor(AttnProcessor())
+        elif type(getattr(layer, "processor", None)).__name__ == "AttnProcessor2_0":
+            layer.register_forward_pre_hook(_choose_attention)

@@ -42,7 +42,7 @@ class Comparison(BaseModel):
     clean: Difference
     robust: Difference
     attacks: dict[str, Difference]
-    """Under each attack that both runs have, alone."""
+    """Under each attack alone that both runs have, with the same name and settings."""
     differences: list[tuple[str, Any, Any]]
     """Each key of the specs that differs, with both values."""
     cautions: list[str]
@@ -61,7 +61,7 @@ class Comparison(BaseModel):
         yield f"{' against '.join(self.names)}, paired on {self.n} images"
         yield f"Clean   {self.clean}"
         yield f"Robust  {self.robust}"
-        if len(self.attacks) > 1:
+        if self.attacks and list(self.attacks.values()) != [self.robust]:
             width = max(map(len, self.attacks))
             yield from (f"  {name:{width}}  {found}" for name, found in self.attacks.items())
         yield self.conclusion()
@@ -95,12 +95,14 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
         if not report.finished:
             cautions.append(f"{name} is unfinished.")
     own, others = (_by_attack(run, ids) for run in results)
+    alike = [a["name"] for a in reports[0].spec["attacks"] if a in reports[1].spec["attacks"]]
+    alike = [name for name in alike if name in own and name in others]
     return Comparison(
         names=(str(first), str(second)),
         n=len(ids),
         clean=Difference.of(*([image.clean for image in own] for own in images)),
         robust=Difference.of(*([image.robust for image in own] for own in images)),
-        attacks={n: Difference.of(shares, others[n]) for n, shares in own.items() if n in others},
+        attacks={name: Difference.of(own[name], others[name]) for name in alike},
         differences=specs,
         cautions=cautions,
     )
