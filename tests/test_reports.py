@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -119,6 +120,16 @@ def test_compare_pairs_each_shared_attack(cli):
     assert attacks["pgd-eot"].first == strong.attacks[0].robust.accuracy < strong.clean.accuracy
     assert attacks["pgd-eot"].second == attacks["null"].first == strong.clean.accuracy
     assert f"  null     {attacks['null']}" in cli("compare", "strong", "weak")[1]
+
+
+def test_entries_of_one_name_show_what_tells_them_apart(cli):
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        defense = robeval.Defense(torch.nn.Conv2d(3, 3, 1), name="mixer")
+        evaluate(**models(0) | {"defense": defense}, attacks=["null"], out=f"runs/{seed}")
+    cli("leaderboard", "runs", "--no-pages", "--out", "site")
+    page = Path("site/index.html").read_text("utf-8")
+    assert len(set(re.findall(r"\.model=Conv2d \(\w{6}\)", page))) == 2
 
 
 def test_a_leaderboard_without_pages_holds_no_image(runs, cli):

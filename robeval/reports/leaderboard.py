@@ -15,6 +15,7 @@ from robeval.evaluation.verdict import Scores, combined
 from robeval.files import user_path
 from robeval.reports import html, wording
 from robeval.reports.robustbench import is_model_info, read_model_info
+from robeval.runs.catalog import flattened
 from robeval.runs.examples import examples
 from robeval.runs.manifest import differences
 from robeval.runs.opening import open_results
@@ -173,9 +174,18 @@ def _distinctions(run: _Run, rivals: list[list[_Run]]) -> list[str]:
         for other in others
         if other["name"] == own["name"]
         for key, value, _ in differences(own, other)
-        if not key.endswith("forward_steps")
+        if value is not None and not key.endswith("forward_steps")
     }
-    return [f"{key}={value!s:.24}" for key, value in found.items()]
+    settings = flattened({stage["name"]: stage for stage in own["stages"]})
+    return [_setting(key, found[key], settings) for key in sorted(found)]
+
+
+def _setting(key: str, value: Any, settings: dict[str, Any]) -> str:
+    """Networks differ by their hashes, and people know them by their sources."""
+    owner = key.rpartition(".")[0]
+    if key.endswith("_sha256") and (source := settings.get(f"{owner}.source")):
+        return f"{owner}={wording.short(source)} ({value:.6})"
+    return f"{key}={value!s:.24}"
 
 
 def _listed(file: Path) -> tuple[Any, Board, Entry]:
