@@ -1,3 +1,4 @@
+import importlib
 import os
 from functools import partial
 from pathlib import Path
@@ -69,3 +70,9 @@ def run_pytest(pytester, plugin_options, monkeypatch):
     """In this process. pytester would unload what a run imports, and torch cannot load twice."""
     monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda _: None)
     return partial(pytester.runpytest_inprocess, *plugin_options, "-p", "no:cacheprovider")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """ART's first import writes its configuration file, which another worker may find half done."""
+    importlib.import_module("art")
