@@ -7,7 +7,6 @@ that are too dear to repeat are read from --stored.
 
 import argparse
 import json
-from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -77,11 +76,18 @@ def fitted(base, rival, seconds):
     own, system = next(iter(job.attacks.values())).replace(**settings), job.system
     view, (images, labels) = own.view(system), job.load(job.manifest.units[0])
     noise = robeval.Noise.keyed(0, range(len(images)))
-    with following(job.plan):
-        slope = partial(view.slope, images, labels, noise, robeval.Objective(cross_entropy))
-        passes = seconds * len(images) / min(repeat(lambda: slope().loss.cpu(), repeat=2, number=1))
-    draws = max(round((passes / steps_a_draw) ** 0.5), 1)
-    allowed = passes * system.work(view.workload(1, gradient=True))
+
+    def affordable_gradients(draws):
+        objective = robeval.Objective(cross_entropy, draws)
+        with following(job.plan):
+            times = repeat(
+                lambda: view.slope(images, labels, noise, objective).loss.cpu(), repeat=3, number=1
+            )
+        return seconds * len(images) / min(times)
+
+    draws = max(round((affordable_gradients(1) / steps_a_draw) ** 0.5), 1)
+    # Timed again, since a larger batch is quicker by the row.
+    allowed = affordable_gradients(draws) * system.work(view.workload(draws, gradient=True))
     steps = next(
         steps
         for steps in count(1)
