@@ -137,7 +137,7 @@ def test_the_spec_runs_at_small_scale(spec, cli, small_networks):
     if command in ("run", "sweep"):
         options += ["--draws", 1, "--selection-draws", 1]
     if command == "sweep":
-        options += ["--vary", "diffusion.reverse_t=3"] * ("reverse_t" in text)
+        options += ["--vary", "diffusion.reverse_t=1,3"] * ("reverse_t" in text)
         options += ["--vary", "diffusion.t=2,3"] * bool(re.search(r"diffusion.t = \[", text))
     for setting in (
         "autoattack-standard.queries=2",

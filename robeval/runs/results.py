@@ -102,9 +102,13 @@ class Results:
         """Of all attacks, or of those with this knowledge."""
         return combined([row.scores for row in (self.clean, *self.knowing(knowledge).values())])
 
+    def alone(self, row: Row) -> Scores:
+        """As if the run had no other attack."""
+        return combined([self.clean.scores, row.scores])
+
     def robust_shares(self, row: Row) -> Tensor:
         """Each image's share of right draws, under one attack alone."""
-        return correct_shares(combined([self.clean.scores, row.scores]).predictions, self.labels)
+        return correct_shares(self.alone(row).predictions, self.labels)
 
     def images(self, row: str, index: int) -> Tensor:
         return self.store.read(unit_file(row, index), ["images"])[0]["images"]

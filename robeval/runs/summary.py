@@ -90,7 +90,7 @@ def _attack_result(results: Results, position: int) -> AttackResult:
     own = row.tensors.get("own_verdict")
     return AttackResult(
         name=name,
-        robust=Accuracy.of(combined([results.clean.scores, row.scores]).predictions, labels),
+        robust=Accuracy.of(results.alone(row).predictions, labels),
         knowledge=results.knowledge[name],
         gradients={stage: ", ".join(used) for stage, used in modes.items()},
         iterations=math.ceil(iterations / len(labels)),
