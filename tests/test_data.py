@@ -113,6 +113,16 @@ def test_a_csv_as_people_save_it(text, tmp_path):
     assert labels == [7, 3]
 
 
+def test_class_names_are_one_in_either_form_of_an_accent_and_are_shown_if_too_many(tmp_path):
+    write(tmp_path, ["a.png"])
+    names = ["élan", "e\u0301lan", "fox", "Fox"]
+    (tmp_path / "set.csv").write_bytes("".join(f"a.png,{name}\n" for name in names).encode())
+    data = load_data(tmp_path / "set.csv")
+    assert data.labels.tolist() == [2, 2, 1, 0]
+    with pytest.raises(InputError, match="'Fox', 'fox', 'élan'"):
+        data.check_labels(torch.tensor([2, 3]), 2)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -103,6 +103,7 @@ def files(cli):
     Image.new("L", (8, 8)).save("script/0/a.png", "EPS")
     Path("large.toml").touch()
     os.truncate("large.toml", 2**21)
+    Path("empty.toml").write_text("\n")
     Path("typo.toml").write_text("selection_drws = 3")
     Path("ansi.toml").write_text('data = "é"', encoding="cp1252")
     Path("models.py").write_text(MODELS)
@@ -127,6 +128,8 @@ def files(cli):
         ("--set|attack.draws=99999", "10000"),
         ("--workers|9999", "1024"),
         ("large.toml", "limit of 1 MiB"),
+        ("empty.toml", "is empty"),
+        ("--defense|empty.toml", "is empty"),
         ("typo.toml", "Did you mean 'selection_draws'"),
         ("ansi.toml", "UTF-8"),
         ("--attack|foolbox:L2PGD", "an L2 attack"),

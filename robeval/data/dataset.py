@@ -1,6 +1,7 @@
 """Labelled images that are read on demand, and the published ways to choose among them."""
 
 import hashlib
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -27,8 +28,8 @@ class Dataset:
     fingerprint: Callable[[int], bytes]
     """Bytes that change when the image does."""
     names: list[str] | None = None
-    numbered_classes: int | None = None
-    """How many class names were numbered in sorted order, if that is where labels came from."""
+    numbered_classes: list[str] | None = None
+    """The class names that were numbered in sorted order, if that is where labels came from."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,10 +67,12 @@ class Dataset:
                 f"The data have the label {label}, but the classifier knows classes 0 to "
                 f"{classes - 1}. Labels are indices from 0, or ImageNet's for its class ids."
             )
-        if (named := self.numbered_classes) not in (None, classes):
+        if (named := self.numbered_classes) and len(named) != classes:
+            shown = textwrap.shorten(", ".join(map(repr, sorted(named, key=str.casefold))), 200)
             raise InputError(
-                f"The data name {named} classes and the classifier has {classes}, so sorted names "
-                "cannot give the labels. Label the images with class indices."
+                f"The data name {len(named)} classes and the classifier has {classes}, so sorted "
+                f"names cannot give the labels: {shown}. Spell each class one way, or label the "
+                "images with class indices."
             )
 
     def digest(self, ids: Tensor) -> str:

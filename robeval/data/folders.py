@@ -35,7 +35,7 @@ def from_folder(folder: Path, size: int | None, imagenet: bool = False) -> Datas
 def from_csv(path: Path, size: int | None) -> Dataset:
     """Paths start from the CSV's folder, or from a folder named like it."""
     with explained(f"Cannot read '{path}'", "Save it as a UTF-8 CSV of paths and labels."):
-        lines = read_text(path, "table").splitlines()
+        lines = normalize("NFC", read_text(path, "table")).splitlines()
         table = max(
             ([[cell.strip() for cell in row] for row in _split(lines, d)] for d in ",;\t"),
             key=lambda rows: sum(len(row) > 1 and any(map(_is_image, row)) for row in rows),
@@ -101,7 +101,7 @@ def _from_files(
     elif numbers:
         indices = {name: int(number) for name, number in numbers.items() if number.is_integer()}
     else:
-        indices, numbered = {name: index for index, name in enumerate(classes)}, len(classes)
+        indices, numbered = {name: index for index, name in enumerate(classes)}, classes
     for name in names:
         if indices.get(name, -1) < 0:
             raise InputError(

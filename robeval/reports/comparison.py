@@ -95,8 +95,9 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
         if not report.finished:
             cautions.append(f"{name} is unfinished.")
     own, others = (_by_attack(run, ids) for run in results)
-    alike = [a["name"] for a in reports[0].spec["attacks"] if a in reports[1].spec["attacks"]]
-    alike = [name for name in alike if name in own and name in others]
+    ours, theirs = ({a["name"]: a for a in report.spec["attacks"]} for report in reports)
+    both = [name for name in own if name in others]
+    alike = [name for name in both if not any(differences(ours.get(name), theirs.get(name)))]
     return Comparison(
         names=(str(first), str(second)),
         n=len(ids),

@@ -25,7 +25,11 @@ def entries(kind: Kind) -> dict[str, Path]:
 def read_toml(file: str | Path) -> Table:
     path = existing_file(file)
     with explained(f"Cannot read '{file}'", "Save it as TOML in UTF-8."):
-        return tomllib.loads(read_text(path, "settings"))
+        table = tomllib.loads(text := read_text(path, "settings"))
+    # It would be valid, and mean no defense or the default run.
+    if not text.strip():
+        raise InputError(f"'{file}' is empty. Check that it was saved.")
+    return table
 
 
 def read_entry(kind: Kind, name: str | Path) -> tuple[str, Table]:
