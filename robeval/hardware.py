@@ -1,4 +1,4 @@
-"""The plan: how a run uses this machine. Under one plan, results repeat bit for bit."""
+"""The plan: how a run uses this machine. Under one plan, a CPU's results repeat bit for bit."""
 
 import math
 from collections.abc import Iterator
@@ -29,6 +29,10 @@ class Plan(Settings):
     memory_bytes: PositiveInt
     """The budget for autograd graphs. Batch sizes follow from it."""
 
+    @property
+    def kind(self) -> str:
+        return self.device.partition(":")[0]
+
 
 def choose_plan(device: str | torch.device | None = None, sharers: int = 1) -> Plan:
     """For one of `sharers` processes on this machine."""
@@ -51,7 +55,7 @@ def can_follow(plan: Plan, own: Plan, sharers: int) -> bool:
     """Whether a process that would choose the plan `own` can keep to a stored one."""
     device = torch.device(own.device)
     return (
-        plan.device.partition(":")[0] == device.type
+        plan.kind == device.type
         and plan.memory_bytes <= _own_memory(device, sharers)
         and plan.threads <= own.threads
         and plan.attack_precision in ("float32", own.attack_precision)

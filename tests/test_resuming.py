@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import long_run
+import numpy as np
 import pytest
 import torch
 import toys
@@ -72,7 +73,7 @@ def test_a_stop_inside_a_unit_costs_one_iteration_or_one_batch(tmp_path):
             calls.append(len(x))
             if len(calls) > limit[0]:
                 raise Stop
-        return linear(x)
+        return linear(x.cpu()).to(x.device)
 
     data, attack = toys.labelled(linear, 4), robeval.PGD(steps=9)
     options = {"defense": toys.sde(2), "attacks": attack, "save_every": 0}
@@ -177,8 +178,8 @@ def test_running_out_of_memory_shrinks_the_batch_and_is_recorded(tmp_path, attac
 
     def classify(x):
         if len(x) > room[0]:
-            torch.empty(2**60, dtype=torch.uint8)
-        return linear(x)
+            x.new_empty(2**50, dtype=torch.uint8)
+        return linear.to(x.device)(x)
 
     options = {"defense": toys.sde(3), "attacks": attack, "threat": robeval.Linf(0.004)}
     data = toys.labelled(linear, 12)
@@ -211,7 +212,7 @@ def test_a_change_that_no_hash_of_weights_or_code_shows_is_refused(tmp_path):
     def attack_by(share):
         return lambda model, images, labels, threat: images + share * threat.eps
 
-    linear, options = toys.linear_classifier(), {"progress": False, "draws": 5}
+    linear, options = toys.linear_classifier(), {"progress": False, "draws": 5, "device": "cpu"}
     data = toys.labelled(linear, 2)
     evaluate(linear, data, attacks=attack_by(0), out=tmp_path / "run")
     with pytest.raises(robeval.InputError, match="share was 0, and is now 1"):
@@ -221,3 +222,30 @@ def test_a_change_that_no_hash_of_weights_or_code_shows_is_refused(tmp_path):
         robeval.certify(
             toys.Function(lambda x: -linear(x)), data, out=tmp_path / "certified", **options
         )
+
+
+class OwnNoise(torch.nn.Module):
+    def __init__(self, sigma):
+        super().__init__()
+        self.sigma, self.calls, self.generator = sigma, 0, np.random.default_rng()
+
+    def forward(self, x):
+        self.calls += 1
+        return x + self.sigma * torch.from_numpy(self.generator.normal(size=x.shape)).to(x)
+
+
+def test_a_changed_setting_is_refused_though_the_outputs_never_repeat(tmp_path):
+    linear, defense = toys.linear_classifier(), OwnNoise(0.01)
+    data, options = toys.labelled(linear, 2), {"attacks": "null", "out": tmp_path}
+    for _ in range(2):
+        evaluate(linear, data, defense=defense, **options)
+    with pytest.raises(robeval.InputError, match=r"sigma was 0\.01, and is now 5"):
+        evaluate(linear, data, defense=OwnNoise(5), **options)
+
+
+def test_a_mended_gradient_does_not_inherit_the_attack_on_the_masked_one(tmp_path):
+    linear, options = toys.linear_classifier(), {"attacks": robeval.PGD(steps=1), "out": tmp_path}
+    data = toys.labelled(linear, 2)
+    evaluate(linear, data, defense=toys.Function(torch.Tensor.detach), **options)
+    with pytest.raises(robeval.InputError, match="gradient of 'function' has changed"):
+        evaluate(linear, data, defense=toys.Function(torch.Tensor.clone), **options)

@@ -20,6 +20,7 @@ from robeval.evaluation.findings import Findings
 from robeval.gradients.system import System
 from robeval.hardware import Plan, can_follow, is_out_of_memory
 from robeval.models.network import Network
+from robeval.models.users_modules import users_modules
 from robeval.runs.estimate import Estimate, Part, estimates
 from robeval.runs.journal import Journal
 from robeval.runs.manifest import Manifest, in_units
@@ -114,6 +115,7 @@ class Job:
             classes=real.response.shape[1],
             findings=Findings.of(self.system),
             response=response(self.system),
+            modules={name: users_modules(stage.networks()) for name, stage in real.stages.items()},
         )
 
     def _digest(self, ids: Tensor) -> str:
@@ -139,7 +141,7 @@ class Job:
             digest = self._digest(self.dataset.choose(self.subset, len(stored.ids)))
         if digest != stored.spec["data"]["sha256"]:
             return "its images or labels differ"
-        return None if stored.responds_like(self.manifest) else "its models gave other outputs"
+        return stored.hidden_change(self.manifest)
 
     def check_folder(self, folder: Path) -> Manifest | None:
         """The stored run, if there is one. Anything that this job would spoil is refused."""

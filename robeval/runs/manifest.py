@@ -33,6 +33,8 @@ class Manifest(BaseModel):
     """What each attack knows of the defense."""
     response: list[float] | None
     """Logits on a probe image, which show a change in users' code that no hash sees."""
+    modules: dict[str, Any] | None = None
+    """The code and settings of users' modules, for when those logits do not repeat."""
     request: dict[str, Any] | None = None
     """The references that the models were loaded from. Only `robeval verify` follows them."""
     command: str | None = None
@@ -49,14 +51,26 @@ class Manifest(BaseModel):
             stored, new = self.spec.get(key), wanted.spec.get(key)
             if key in _LISTS and _by_name(stored).keys() <= _by_name(new).keys():
                 new = [_by_name(new)[name] for name in _by_name(stored)]
-            if key not in _GROWING and (found := next(differences(stored, new, key), None)):
-                return "{} was {:.60}, and is now {:.60}".format(*map(str, found))
+            if key not in _GROWING and (change := _first_change(stored, new, key)):
+                return change
         if not set(self.ids) <= set(wanted.ids):
             remedy = (
                 "twice that, four times, and so on" if self.spec["subset"] == "spread" else "more"
             )
             return f"n was {self.spec['n']}, and is now {wanted.spec['n']}; it can be {remedy}"
         return None
+
+    def hidden_change(self, wanted: "Manifest") -> str | None:
+        """A sign that the models changed, though their recorded settings did not."""
+        # Another release probes otherwise.
+        masked = self.findings.masked.keys() ^ wanted.findings.masked.keys()
+        if masked and self.version == wanted.version:
+            return f"the gradient of '{min(masked)}' has changed"
+        # torch's generators give other noise on another kind of device.
+        moved = self.findings.random and self.plan.kind != wanted.plan.kind
+        if self.response and wanted.response and not moved:
+            return None if self.responds_like(wanted) else "its models gave other outputs"
+        return None if self.modules is None else _first_change(self.modules, wanted.modules)
 
     def leads_to(self, later: "Manifest") -> bool:
         """Is `later` this run, grown at most, with each row where it was?"""
@@ -93,6 +107,11 @@ class Manifest(BaseModel):
 
 def in_units(ids: Sequence[int], size: int) -> list[list[int]]:
     return [list(ids[start : start + size]) for start in range(0, len(ids), size)]
+
+
+def _first_change(first: Any, second: Any, key: str = "") -> str | None:
+    found = next(differences(first, second, key), None)
+    return found and "{} was {:.60}, and is now {:.60}".format(*map(str, found))
 
 
 def _by_name(rows: Any) -> dict[str, Any]:
