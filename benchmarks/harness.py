@@ -10,7 +10,7 @@ import resource
 
 from robeval.cli import app, jobs
 from robeval.gradients.pipeline import Pipeline
-from robeval.runs.checks import Checks
+from robeval.runs import examples
 
 spent = {"pipelines": 0.0, "work": 0.0, "preparing": 0.0}
 
@@ -32,7 +32,7 @@ def timed(owner, name, account):
 if __name__ == "__main__":
     for method in ("slope", "shared_outputs", "draw_outputs"):
         timed(Pipeline, method, "pipelines")
-    timed(Checks, "_examples", "pipelines")
+    timed(examples, "stage_outputs", "pipelines")
     timed(jobs, "announced", "preparing")
     timed(jobs, "launch", "work")
     app(["run", *sys.argv[1:]], standalone_mode=False)

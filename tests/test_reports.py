@@ -17,6 +17,7 @@ from toys import evaluate
 
 import robeval
 from robeval.evaluation.verdict import Scores, combined
+from robeval.reports.robustbench import Credits, model_info
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 50%"]
 THREAT = robeval.Linf(1 / 255)
@@ -167,6 +168,14 @@ def test_the_robustbench_file_has_its_fields_and_claims_no_eligibility(runs, cli
     assert "not an eligible entry" in info["footnote"]
     assert "other attacks than AutoAttack" in info["footnote"]
     assert cli("leaderboard", "Mine.json")[0] == 0
+
+
+@pytest.mark.parametrize(("knowledge", "standard"), [("white-box", True), ("blind", False)])
+def test_only_an_adaptive_autoattack_counts_as_the_standard_one(runs, knowledge, standard):
+    report = robeval.load_report(runs / "a")
+    report.spec["attacks"][0] = robeval.load_attack("autoattack-standard").identity()
+    report.attacks[0].knowledge = knowledge
+    assert ("other attacks" not in model_info(report, Credits())["footnote"]) == standard
 
 
 def test_runs_of_one_defense_merge_by_selection_draws(runs, site):

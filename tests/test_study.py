@@ -45,11 +45,19 @@ def test_a_sweep_gives_each_points_own_run_and_resumes(cli, monkeypatch):
         ("--vary=eps", "like diffusion.t=50,100"),
         ("-n2", "nothing to vary"),
         ("--vary=draws=1,0", "greater than 0"),
+        ("--vary=attack.draws=1,20000", "10000"),
     ],
 )
 def test_a_bad_grid_is_refused_before_any_point_runs(cli, option, said):
     status, _, err = cli("sweep", option)
     assert (status, said in err, Path("robeval-runs").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("name", ["sweep.csv", "sweep.md"])
+def test_a_sweep_leaves_a_users_file_alone(cli, name):
+    Path(name).write_text("mine")
+    status, _, err = cli("sweep", *SMALL, "--vary", "eps=0", "--out", ".")
+    assert (status, name in err, Path(name).read_text()) == (2, True, "mine")
 
 
 def test_the_premises_hold_for_a_projection_with_a_quadratic_remainder():
@@ -107,7 +115,8 @@ def small_networks(monkeypatch, tmp_path):
     pocket = cache(lambda kind, folder, **options: load(kind, "pocket", folder, **options))
 
     def swapped(kind, reference, folder, **options):
-        assert "".join(reference.partition(":")[:2]) in references.loaders_in(folder)
+        scheme = "".join(reference.partition(":")[:2])
+        assert scheme in references.loaders_in(folder) or scheme.endswith(".py:")
         if options.get("scale", 2) != 2:
             return toys.upscaler(options["scale"]).float()
         return pocket(kind, folder, **options)

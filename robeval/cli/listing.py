@@ -25,4 +25,4 @@ def list_catalogs(
     for title in [name] if name else catalogs:
         print(f"{title.capitalize()}:")
         for entry, file in catalogs[title].items():
-            print(f"  {entry:{width}}  {read_toml(file)['description']}")
+            print(f"  {entry:{width}}  {read_toml(file).get('description', '')}")

@@ -12,7 +12,7 @@ def sweep(spec: SpecFile = None, dry_run: DryRun = False, **options: Any) -> Non
     """Run every point of a grid, and write one table and one figure. Repeat a command to resume."""
     from robeval.cli.jobs import announced
     from robeval.reports import tables, terminal
-    from robeval.reports.sweep import write_sweep
+    from robeval.reports.sweep import check_sweep_folder, write_sweep
     from robeval.runs.catalog import flattened
     from robeval.runs.spec import RunSpec
     from robeval.workflows.launching import launch
@@ -22,7 +22,9 @@ def sweep(spec: SpecFile = None, dry_run: DryRun = False, **options: Any) -> Non
     given = settings(spec, options)
     grid = flattened(given.pop("sweep", {})) | variations
     base, finished = RunSpec(**given), []
-    for number, point in enumerate(grid_points := points(base, grid), 1):
+    grid_points = points(base, grid)
+    check_sweep_folder(sweep_folder(base, grid))
+    for number, point in enumerate(grid_points, 1):
         labels = ", ".join(f"{key}={label}" for key, label in point.labels.items())
         print(f"\nPoint {number} of {len(grid_points)}: {labels}")
         job, folder = announced(point.spec)

@@ -49,6 +49,14 @@ class AttackResult(BaseModel):
     on_target: Controlled | None
 
 
+def seconds_an_image(attacks: list[AttackResult], images: int) -> float:
+    return sum(attack.seconds for attack in attacks) / images
+
+
+def calls_an_image(attacks: list[AttackResult], images: int, stage: str | None = None) -> float:
+    return sum(attack.cost.calls().total(stage) for attack in attacks) / images
+
+
 class ImageResult(BaseModel):
     id: int
     file: str | None

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from robeval.attacks.transfer import Transfer
 from robeval.errors import InputError
 from robeval.evaluation.diagnostics import RIVALS, STAGE_GRADIENT, UNBOUNDED
-from robeval.evaluation.report import ImageResult, Report
+from robeval.evaluation.report import ImageResult, Report, calls_an_image
 from robeval.evaluation.statistics import chance_of_fall, chance_of_fall_in_draws
 from robeval.reports import wording
 from robeval.runs.manifest import differences
@@ -55,7 +55,7 @@ class Robustness:
             "robust_low": robust.interval[0],
             "robust_high": robust.interval[1],
             "images": robust.n,
-            "calls_an_image": _calls(report),
+            "calls_an_image": calls_an_image(report.attacks, robust.n),
             "report": str(self.folder / "report.html"),
             "summary": f"clean {report.clean.accuracy:.1%}, robust {robust.accuracy:.1%} "
             f"({wording.interval(robust.interval)}), {robust.n} images",
@@ -81,7 +81,7 @@ class Robustness:
             raise InputError(
                 f"No network of a stage '{stage}' was called. Choose from {sorted(known)}."
             )
-        if (spent := _calls(self.report, stage)) > calls:
+        if (spent := calls_an_image(self.report.attacks, self.report.robust.n, stage)) > calls:
             _fail(
                 f"The attacks took {spent:,.0f} network calls an image, over {calls:,.0f}.",
                 self.folder,
@@ -136,10 +136,6 @@ class Robustness:
 def _protocol(report: Report) -> dict[str, Any]:
     """What must stay the same for the figures to be paired."""
     return {key: report.spec[key] for key in ("threat", "n", "subset", "draws", "data")}
-
-
-def _calls(report: Report, stage: str | None = None) -> float:
-    return sum(attack.cost.calls().total(stage) for attack in report.attacks) / report.robust.n
 
 
 def _shares(report: Report) -> list[float]:

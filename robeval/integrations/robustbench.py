@@ -10,10 +10,10 @@ from torch import nn
 from robeval.data import cifar10
 from robeval.data.references import DataReference
 from robeval.errors import InputError, look_up
+from robeval.files import write_whole
 from robeval.gradients.defended_model import Attackable
 from robeval.reports import terminal
 from robeval.reports.robustbench import Credits, model_info
-from robeval.runs.store import Store
 from robeval.threat import THREATS
 from robeval.workflows.evaluate import evaluate
 
@@ -62,7 +62,7 @@ def benchmark(
         known = name if isinstance(name, str) else None
         info = model_info(report, Credits(name=model_name, dataset=known))
         folder = Path("model_info", Path(info["dataset"]).name, kind.__name__)
-        Store(folder).write_text(f"{model_name}.json", json.dumps(info, indent=2))
+        write_whole(folder / f"{model_name}.json", [json.dumps(info, indent=2).encode()])
     return report.clean.accuracy, report.robust.accuracy
 
 

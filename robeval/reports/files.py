@@ -1,15 +1,21 @@
 """The files that a finished run leaves for its readers."""
 
+import json
+import math
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
+import torch
+
 from robeval.errors import InputError
 from robeval.evaluation.certification import CertifiedCurve, CertifiedReport
-from robeval.files import user_path
+from robeval.files import user_path, write_whole
 from robeval.reports import html, plots
 from robeval.runs.opening import OpenedRun
+from robeval.runs.results import Results
+from robeval.runs.rows import CLEAN
 from robeval.runs.store import Store
-from robeval.runs.summary import adversarial_file
 
 
 def publish(store: Store) -> OpenedRun:
@@ -26,6 +32,22 @@ def publish(store: Store) -> OpenedRun:
     return run
 
 
+def adversarial_file(results: Results) -> Iterator[bytes]:
+    """Streamed, which the safetensors library cannot do, so that no run is too large for it."""
+    count, shape = len(results.ids), results.images(CLEAN, results.indices[0]).shape[1:]
+    layout = {"ids": ("I64", 8, []), "labels": ("I64", 8, []), "images": ("F32", 4, shape)}
+    header, end = {}, 0
+    for key, (dtype, width, row) in layout.items():
+        start, end = end, end + width * count * math.prod(row)
+        header[key] = {"dtype": dtype, "shape": [count, *row], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield torch.tensor(results.ids).numpy().tobytes() + results.labels.numpy().tobytes()
+    for images in results.chosen_images():
+        yield images.numpy().tobytes()
+
+
 def cohens_table(curve: CertifiedCurve) -> str:
     """`correct` is 0 or 1, and radii keep their digits: rounding one up would overstate it."""
     lines = ["idx\tlabel\tpredict\tradius\tcorrect\ttime"]
@@ -40,4 +62,4 @@ def cohens_table(curve: CertifiedCurve) -> str:
 def write_new(file: Path, text: str) -> None:
     if (file := user_path(file)).exists():
         raise InputError(f"'{file}' already exists. Delete it, or choose another name.")
-    Store(file.parent).write_text(file.name, text)
+    write_whole(file, [text.encode()])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from robeval.errors import InputError
-from robeval.evaluation.report import Report
+from robeval.evaluation.report import Report, calls_an_image, seconds_an_image
 from robeval.evaluation.statistics import Accuracy
 from robeval.evaluation.verdict import Scores, combined
 from robeval.files import user_path
@@ -160,8 +160,8 @@ def _merged(runs: list[_Run], rivals: list[list[_Run]]) -> Entry:
         links=[run.page for run in runs if run.page],
         flags=sorted(failed - {"adaptive-attack"} if adaptive else failed),
         interval=robust.interval,
-        seconds=sum(attack.seconds for attack in attacks) / robust.n,
-        calls=sum(attack.cost.calls().total() for attack in attacks) / robust.n,
+        seconds=seconds_an_image(attacks, robust.n),
+        calls=calls_an_image(attacks, robust.n),
         ranked=adaptive,
     )
 

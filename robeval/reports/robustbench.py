@@ -110,9 +110,8 @@ def _standard_accuracy(report: Report) -> float | None:
         "queries": 5000,
     }
     rows = zip(report.spec["attacks"], report.attacks, strict=False)
-    return next(
-        (row.robust.accuracy for own, row in rows if published.items() <= own.items()), None
-    )
+    found = (row for own, row in rows if published.items() <= own.items())
+    return next((row.robust.accuracy for row in found if row.knowledge == "white-box"), None)
 
 
 def _footnote(report: Report, ran_standard: bool) -> str:

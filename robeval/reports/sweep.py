@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from robeval.evaluation.report import Report
+from robeval.errors import InputError
+from robeval.evaluation.report import Report, seconds_an_image
 from robeval.reports import plots, tables
 from robeval.runs.opening import open_results
 from robeval.runs.store import Store
 from robeval.runs.summary import summarise
 
 Labels = Mapping[str, tables.Cell]
+_LAST_COLUMN = "Attack s"
 
 
 class _Measured(NamedTuple):
@@ -19,6 +21,16 @@ class _Measured(NamedTuple):
     report: Report
     seconds: float
     """For one draw of one image through the defense and the classifier."""
+
+
+def check_sweep_folder(folder: Path) -> None:
+    """A sweep replaces its own files, which its table's last column shows, and nobody else's."""
+    table = folder / "sweep.csv"
+    if not (table.is_file() and _LAST_COLUMN.encode() in table.read_bytes().partition(b"\n")[0]):
+        for file in filter(Path.exists, (table.with_suffix(s) for s in (".csv", ".md", ".png"))):
+            raise InputError(
+                f"'{file}' is not from a sweep. Move it, or choose another --out."
+            )
 
 
 def write_sweep(runs: Sequence[tuple[Labels, Path]], folder: Path) -> tables.Table:
@@ -32,7 +44,7 @@ def write_sweep(runs: Sequence[tuple[Labels, Path]], folder: Path) -> tables.Tab
             **tables.accuracy_cells("Clean", report.clean),
             **tables.accuracy_cells("Robust", report.robust),
             "Defense s": seconds,
-            "Attack s": sum(attack.seconds for attack in report.attacks) / report.robust.n,
+            _LAST_COLUMN: seconds_an_image(report.attacks, report.robust.n),
         }
         for labels, report, seconds in measured
     ]

@@ -11,8 +11,6 @@ from torch import Tensor
 from robeval.attacks.attack import Attack
 from robeval.attacks.losses import margin
 from robeval.cost import Workload
-from robeval.defenses.defense import CLASSIFIER, run_stages
-from robeval.defenses.stage import Solve
 from robeval.errors import InputError
 from robeval.evaluation import diagnostics
 from robeval.evaluation.diagnostics import AGREEMENT, DEAR, NO_WHITE_BOX, RIVALS, UNBOUNDED
@@ -22,13 +20,11 @@ from robeval.evaluation.verdict import correct_shares, predicted
 from robeval.gradients.batching import CALL_BYTES
 from robeval.gradients.choice import GradientChoice, Mode
 from robeval.gradients.pipeline import Objective
-from robeval.hardware import arithmetic
 from robeval.noise import Noise
 from robeval.runs import examples
 from robeval.runs.estimate import Part
 from robeval.runs.journal import Journal
 from robeval.runs.results import Results
-from robeval.runs.store import Tensors
 from robeval.runs.worker import Result, Worker
 from robeval.threat import Linf, Threat, unit_length
 
@@ -73,7 +69,8 @@ class Checks:
                 else:
                     found[name] = check.run(manifest.units[0][:count], journal)
         with journal.metering("verdict_cost"):
-            shown = self._examples(manifest.units[0][: examples.COUNT], journal)
+            judge = self.worker.judge(manifest.units[0][: examples.COUNT], "examples", journal)
+            shown = examples.stage_outputs(self.results, judge)
         return shown, {"diagnostics": [check.model_dump() for check in found.values()]}
 
     def parts(self, others: list[Part]) -> Iterator[Part]:
@@ -194,19 +191,3 @@ class Checks:
         )
         detail = f"On the same noise and {len(ids)} images, the cosine with exact is {cosines}."
         return diagnostics.outcome(AGREEMENT, None, detail)
-
-    @torch.no_grad()
-    def _examples(self, ids: Sequence[int], journal: Journal) -> Tensors:
-        """The chosen images after each stage of the first verdict draw."""
-        real, judge = self.job.system.real, self.worker.judge(ids, "examples", journal)
-        images = next(self.results.chosen_images())[: len(ids)].to(self.job.example)
-        noise, stages = judge.verdict_noise.draws(1), real.shared | real.per_draw
-        del stages[CLASSIFIER]
-        kept: dict[str, list[Tensor]] = {}
-        for rows in torch.arange(len(ids)).split(real.batching.forward_rows):
-            outputs = images[rows]
-            for position, (name, stage) in enumerate(stages.items()):
-                with arithmetic(real.precision):
-                    outputs = run_stages({name: stage}, outputs.clone(), noise[rows], Solve())
-                kept.setdefault(f"stage {position}", []).append(outputs)
-        return {key: torch.cat(parts) for key, parts in kept.items()}

@@ -2,11 +2,17 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from robeval.data.cifar10 import class_name
+from robeval.defenses.defense import CLASSIFIER, run_stages
+from robeval.defenses.stage import Solve
+from robeval.evaluation.verdict import Judge
+from robeval.hardware import arithmetic
 from robeval.runs.results import Results
 from robeval.runs.rows import CLEAN, checks_file
+from robeval.runs.store import Tensors
 
 COUNT = 6
 
@@ -22,6 +28,23 @@ class Example(NamedTuple):
     """The adversarial image after each."""
     clean_prediction: str
     prediction: str
+
+
+@torch.no_grad()
+def stage_outputs(results: Results, judge: Judge) -> Tensors:
+    """The judge's images, as chosen, after each stage of the first verdict draw."""
+    real, count = judge.pipeline, len(judge.labels)
+    images = next(results.chosen_images())[:count].to(real.example)
+    noise, stages = judge.verdict_noise.draws(1), real.shared | real.per_draw
+    del stages[CLASSIFIER]
+    kept: dict[str, list[Tensor]] = {}
+    for rows in torch.arange(count).split(real.batching.forward_rows):
+        outputs = images[rows]
+        for position, (name, stage) in enumerate(stages.items()):
+            with arithmetic(real.precision):
+                outputs = run_stages({name: stage}, outputs.clone(), noise[rows], Solve())
+            kept.setdefault(f"stage {position}", []).append(outputs)
+    return {key: torch.cat(parts) for key, parts in kept.items()}
 
 
 def examples(results: Results) -> list[Example]:

@@ -83,18 +83,19 @@ def load_entries(
     defense: str, attacks: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Defense, list[Attack]]:
     """Each override goes to a stage, to the attack that it names, or as `attack.KEY` to all."""
-    remaining, loaded = flattened(overrides), []
-    titles = dict(own := [_attack_entry(attack) for attack in attacks])
-    for attack, (title, table) in zip(attacks, own, strict=True):
-        common = (
-            {}
-            if str(table.get("type")).partition(":")[0] in _IDLE
-            else _under(ALL_ATTACKS, remaining)
-        )
-        loaded.append(load_attack(attack, common | _under(title, remaining)))
-    return load_defense(
-        defense, without(remaining, [ALL_ATTACKS, *titles] if titles else [])
-    ), loaded
+    loaded = load_attacks(attacks, overrides := flattened(overrides))
+    owners = [ALL_ATTACKS, *map(attack_title, attacks)] if attacks else []
+    return load_defense(defense, without(overrides, owners)), loaded
+
+
+def load_attacks(attacks: Sequence[str], overrides: Table) -> list[Attack]:
+    loaded = []
+    for attack in attacks:
+        title, table = _attack_entry(attack)
+        idle = str(table.get("type")).partition(":")[0] in _IDLE
+        common = {} if idle else _under(ALL_ATTACKS, overrides)
+        loaded.append(load_attack(attack, common | _under(title, overrides)))
+    return loaded
 
 
 def named_attacks(attacks: Sequence[AttackReference]) -> dict[str, Attack]:

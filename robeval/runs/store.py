@@ -2,11 +2,8 @@
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from glob import escape
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +15,13 @@ from torch import Tensor
 
 from robeval.errors import InputError, explained
 from robeval.evaluation.report import FORMAT
-from robeval.files import user_path
+from robeval.files import PARTIAL, remove_partials, user_path, write_whole, writing
 from robeval.runs.manifest import Manifest
 from robeval.runs.migration import migrated
 from robeval.runs.rows import attack_row, unit_file
 
 SLURM_LOGS = "slurm"
 NEW_FOLDER = "Choose another --out, or delete the folder."
-_PARTIAL = ".partial"
 
 Tensors = dict[str, Tensor]
 Facts = dict[str, Any]
@@ -43,7 +39,7 @@ class Store:
         if not self.folder.is_dir():
             return not self.folder.exists()
         ours = (
-            p.name[0] == "." or p.suffix == _PARTIAL or p.name == SLURM_LOGS
+            p.name[0] == "." or p.suffix == PARTIAL or p.name == SLURM_LOGS
             for p in self.folder.iterdir()
         )
         return all(ours)
@@ -70,7 +66,7 @@ class Store:
     def claimed(self, name: str, wait: bool = True) -> Iterator[bool]:
         """Whether this process has `name` to itself. The system frees a dead process's claims."""
         lock = FileLock(self.folder / ".locks" / f"{name.replace('/', '-')}.lock", blocking=wait)
-        with self._writing(self.folder):
+        with writing(self.folder):
             (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
             with suppress(Timeout):
                 lock.acquire()
@@ -121,31 +117,12 @@ class Store:
         self.write(name, [text.encode()])
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
-        """All or nothing. The caller holds the claim on the file."""
-        path = self.folder / name
-        with self._writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._remove_partials(path)
-            partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{_PARTIAL}")
-            try:
-                with partial.open("wb") as file:
-                    file.writelines(pieces)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        """The caller holds the claim on the file."""
+        write_whole(self.folder / name, pieces)
 
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
-        self._remove_partials(self.folder / name)
-
-    def _remove_partials(self, path: Path) -> None:
-        for stale in path.parent.glob(f"{escape(path.name)}.*{_PARTIAL}"):
-            stale.unlink(missing_ok=True)
-
-    def _writing(self, path: Path) -> AbstractContextManager[None]:
-        return explained(f"Cannot write '{path}'", "Check the disk, then repeat the command.")
+        remove_partials(self.folder / name)
 
 
 def _tensors(file: Any, keys: Iterable[str]) -> Tensors:

@@ -1,6 +1,5 @@
-"""Deriving the Report and adversarial.safetensors from a run's work units."""
+"""Deriving the Report from a run's work units."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from robeval.evaluation.verdict import combined, correct_shares
 from robeval.runs.catalog import papers
 from robeval.runs.manifest import Manifest
 from robeval.runs.results import Results, Row, later_plans
-from robeval.runs.rows import CLEAN, CLEAN_LARGE, attack_row, checks_file
+from robeval.runs.rows import CLEAN_LARGE, attack_row, checks_file
 
 
 def record(manifest: Manifest, rows: Sequence[Row], finished: bool) -> dict[str, Any]:
@@ -172,19 +171,3 @@ def _image_results(results: Results) -> list[ImageResult]:
         )
         for i, label, clean, robust, k in zip(results.ids, *columns, strict=True)
     ]
-
-
-def adversarial_file(results: Results) -> Iterator[bytes]:
-    """Streamed, which the safetensors library cannot do, so that no run is too large for it."""
-    count, shape = len(results.ids), results.images(CLEAN, results.indices[0]).shape[1:]
-    layout = {"ids": ("I64", 8, []), "labels": ("I64", 8, []), "images": ("F32", 4, shape)}
-    header, end = {}, 0
-    for key, (dtype, width, row) in layout.items():
-        start, end = end, end + width * count * math.prod(row)
-        header[key] = {"dtype": dtype, "shape": [count, *row], "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    yield torch.tensor(results.ids).numpy().tobytes() + results.labels.numpy().tobytes()
-    for images in results.chosen_images():
-        yield images.numpy().tobytes()

@@ -14,7 +14,7 @@ from robeval.files import user_path
 from robeval.limits import MOST_SWEEP_POINTS
 from robeval.runs.catalog import flattened, parse_value
 from robeval.runs.job import DEFAULT_ROOT
-from robeval.runs.loading import attack_title, without
+from robeval.runs.loading import attack_title, load_attacks, without
 from robeval.runs.spec import Launch, RunSpec
 
 Grid = dict[str, list[Any]]
@@ -65,6 +65,7 @@ def points(base: RunSpec, grid: Grid) -> list[Point]:
 def _checked(spec: RunSpec, everyones_attacks: set[str]) -> RunSpec:
     """Without the settings of attacks that only other points run."""
     spec.threat()
+    load_attacks(spec.attacks, spec.set)
     others = everyones_attacks - set(map(attack_title, spec.attacks))
     return spec.replace(set=without(spec.set, others))
 
