@@ -96,7 +96,6 @@ def methods(options, classifier, plan):
         "each step checkpointed, float32": peer(checkpointed, frozen, classifier, options.t),
         "torchsde.sdeint_adjoint": peer(adjoint, unet, classifier, options.t),
         "robeval exact": ours(gradient="exact"),
-        "robeval exact, again": ours(gradient="exact"),
         "robeval surrogate, 10 calls": ours(gradient="surrogate"),
         "robeval bpda": ours(gradient="bpda"),
     }
@@ -111,12 +110,13 @@ def floor(options, plan):
     images = torch.randn(options.n, 3, 32, 32, device=plan.device)
     with FlopCounterMode(display=False) as counter:
         denoiser(images, 1)
-    square = torch.randn(2048, 2048, device=plan.device).to(getattr(torch, plan.attack_precision))
+    side = 8192 if images.is_cuda else 2048
+    square = torch.randn(side, side, device=plan.device).to(getattr(torch, plan.attack_precision))
     quickest = min(timeit.repeat(lambda: float((square @ square)[0, 0]), number=1))
     rate = 2 * len(square) ** 3 / quickest
     # With frozen weights, the backward pass has as much arithmetic as the forward one.
     work = 2 * options.t * counter.get_total_flops() / options.n
-    return f"{work / 1e12:.2f} TFLOP an image at {rate / 1e12:.2f} TFLOP/s: {work / rate:.1f} s"
+    return f"{work / 1e12:.2f} TFLOP an image at {rate / 1e12:.2f} TFLOP/s: {work / rate:.3g} s"
 
 
 def main():
@@ -127,29 +127,35 @@ def main():
     parser.add_argument("-t", type=int, default=100)
     parser.add_argument("--memory", help="the budget for graphs, as in 12GiB")
     parser.add_argument("--alone", action="store_true", help="only exact, for its peak memory")
+    parser.add_argument("--again", action="store_true", help="time all twice, not only exact")
     options = parser.parse_args()
     plan = Resources(memory=options.memory).plan()
-    data, ids = load_data("cifar10-sample"), torch.arange(options.n)
+    ids = torch.arange(options.n) % len(data := load_data("cifar10-sample"))
     images, labels = data.read(ids).to(plan.device), data.labels[ids].to(plan.device)
     classifier = robeval.load_classifier(options.classifier).to(plan.device)
     print(plan)
-    results = {}
+    results, runs = {}, {}
     for name, logits in methods(options, classifier, plan).items():
+        runs[name] = logits
+        if options.again or (name == "robeval exact" and not options.alone):
+            runs[f"{name}, again"] = logits
+    for name, logits in runs.items():
         x, started = images.clone().requires_grad_(), time.perf_counter()
         gradient = torch.autograd.grad(F.cross_entropy(logits(x), labels), x)[0].cpu()
         results[name] = (time.perf_counter() - started) / options.n, gradient.flatten(1).double()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{name}: {results[name][0]:.1f} s an image; the peak so far is {peak:.2f} GB")
+        print(f"{name}: {results[name][0]:.3g} s an image; the peak so far is {peak:.2f} GB")
     if options.alone:
         return
     print("The floor:", floor(options, plan))
-    exact, slowest = next(iter(results.values()))[1], results["torchsde.sdeint_adjoint"][0]
+    exact = next(iter(results.values()))[1]
+    rival = min(seconds for name, (seconds, _) in results.items() if "adjoint" in name)
     print("| Method | Seconds an image | Speed against the adjoint | Cosine with exact |")
     print("|---|---|---|---|")
     for name, (seconds, gradient) in results.items():
         cosines = F.cosine_similarity(gradient, exact, eps=1e-300)
         spread = f"{cosines.mean():.3f} ({cosines.min():.3f} to {cosines.max():.3f})"
-        print(f"| {name} | {seconds:.1f} | {slowest / seconds:.2f}x | {spread} |")
+        print(f"| {name} | {seconds:.3g} | {rival / seconds:.2f}x | {spread} |")
 
 
 if __name__ == "__main__":

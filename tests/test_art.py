@@ -42,8 +42,9 @@ def test_arts_pgd_attacks_the_pocket_pipeline():
 def test_arts_pgd_breaks_rounding_by_bpda():
     classifier = toys.linear_classifier()
     rounding = toys.Function(lambda x: (63 * x).round() / 63)
+    data = toys.labelled(classifier, 20)
     model = estimator(classifier, rounding, (3, 8, 8), 2, gradient="bpda")
-    clean, robust = accuracies(model, *toys.labelled(classifier, 20), eps=0.1, steps=3)
+    clean, robust = accuracies(model, *data, eps=0.1, steps=3)
     assert clean >= 0.9
     assert robust == 0
 

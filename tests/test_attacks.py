@@ -155,7 +155,7 @@ class Unreliable(nn.Module):
 
     def forward(self, x):
         wrong = torch.rand(len(x), 1) > 0.8
-        return torch.eye(3)[wrong.long()[:, 0]] + 1e-4 * x.flatten(1)[:, :3]
+        return torch.eye(3)[wrong.long()[:, 0]].to(x) + 1e-4 * x.flatten(1)[:, :3]
 
 
 def test_published_verdicts_stand_beside_ours_with_their_controls():
@@ -263,7 +263,7 @@ def test_a_users_step_loss_meets_its_levels_and_is_logged():
 
     def unit(step):
         seen.add(step.level)
-        return torch.ones(len(step.context))
+        return step.context.new_ones(len(step.context))
 
     attack = robeval.PGD(steps=3, step_loss=unit, step_loss_levels=[2, 4], step_loss_weight=1.5)
     classifier = toys.mlp()

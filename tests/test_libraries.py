@@ -92,7 +92,7 @@ def by_autoattack(model, x, labels):
     [
         lambda model, x, labels: torchattacks.APGD(model, eps=0.1, steps=5)(x, labels),
         lambda model, x, labels: foolbox.attacks.LinfPGD(rel_stepsize=0.5, steps=5)(
-            foolbox.PyTorchModel(model.eval(), (0, 1)), x, labels, epsilons=0.1
+            foolbox.PyTorchModel(model.eval(), (0, 1), x.device), x, labels, epsilons=0.1
         )[1],
         by_autoattack,
     ],

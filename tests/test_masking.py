@@ -19,7 +19,7 @@ def rounding(x):
 
 
 def median(x):
-    return torch.from_numpy(ndimage.median_filter(x.detach().numpy(), (1, 1, 2, 2)))
+    return torch.from_numpy(ndimage.median_filter(x.detach().cpu().numpy(), (1, 1, 2, 2))).to(x)
 
 
 def through_jpeg(x):
@@ -126,7 +126,7 @@ def test_the_agreement_is_the_cosine_of_the_two_gradients():
         report = evaluate(
             classifier,
             toys.labelled(classifier, 2),
-            defense=Function(lambda x, factor=factor: factor * x),
+            defense=Function(lambda x, factor=factor: torch.as_tensor(factor).to(x) * x),
             attacks=[robeval.PGD(steps=1, gradient="bpda"), robeval.Square(steps=1)],
             thorough=True,
         )
@@ -159,7 +159,7 @@ def test_rounding_beside_a_small_smooth_branch_is_found_on_8_bit_images():
     rounded, smooth = toys.linear_classifier(), toys.mlp(classes=2)
     classifier = Function(lambda x: rounded((255 * x).round() / 255) + 0.001 * smooth(x))
     x = (255 * toys.images(8, dtype=torch.float32)).round() / 255
-    report = evaluate(classifier, (x, classifier(x).argmax(1)), threat=THREAT)
+    report = evaluate(classifier, (x, classifier(x).argmax(1)), threat=THREAT, device="cpu")
     assert (diagnostics(report)["gradient:classifier"], report.robust.accuracy) == (False, 0)
 
 
@@ -170,14 +170,14 @@ def test_masking_that_the_probe_image_does_not_show_still_gets_a_fallback(tmp_pa
         lambda y: linear(torch.where((y - x[0]).abs().amax((1, 2, 3), True) < 0.2, y, y.detach()))
     )
     for _ in range(2):
-        report = evaluate(classifier, (x, labels), threat=THREAT, out=tmp_path)
+        report = evaluate(classifier, (x, labels), threat=THREAT, out=tmp_path, device="cpu")
         assert [attack.name for attack in report.attacks] == ["ladder", "square-fallback"]
         assert (report.attacks[0].stalled, report.robust.accuracy) == (7, 0)
 
 
 def test_a_branch_that_only_sometimes_leaves_torch_and_a_change_of_channels():
     def sometimes(x):
-        return torch.from_numpy(x.numpy()) if torch.rand(()) < 0.2 else x
+        return torch.from_numpy(x.cpu().numpy()).to(x) if torch.rand(()) < 0.2 else x
 
     linear, attack = toys.linear_classifier(), robeval.PGD(steps=8)
     grey = nn.Sequential(nn.Conv2d(1, 3, 1, bias=False), linear)

@@ -43,7 +43,7 @@ class CoinFlip(nn.Module):
 
     def forward(self, x):
         wrong = torch.as_tensor(self.uniform(len(x))) > 0.9
-        return nn.functional.one_hot(wrong.long(), 2).float()
+        return nn.functional.one_hot(wrong.long(), 2).to(x)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_selection_goes_by_errors_then_margin_and_never_by_the_verdict():
     [
         lambda x: (x * 255).round() / 255,
         lambda x: x.detach(),
-        lambda x: torch.from_numpy(x.numpy().copy()),
+        lambda x: torch.from_numpy(x.cpu().numpy().copy()).to(x),
         lambda x: x + (0 * x).sqrt(),
     ],
     ids=["rounding", "detach", "numpy", "nan gradient"],

@@ -54,7 +54,8 @@ def probe(stages: Mapping[str, Stage], image: Tensor) -> tuple[dict[str, Traits]
         for name, stage in stages.items():
             with explained(
                 f"'{name}' cannot take images of shape {tuple(image.shape[1:])}",
-                "Check that the data fit the model, and that it runs under torch.no_grad().",
+                "Check that the data fit the model, and that it runs under torch.no_grad()"
+                + (" on a GPU. If it needs a CPU, choose that device." if image.is_cuda else "."),
             ):
                 traits[name], image = _probe_stage(name, stage, image)
     return traits, image
