@@ -50,7 +50,8 @@ def test_python_examples(page, capsys, monkeypatch, run_pytest, pytester):
 @pytest.mark.parametrize("text", [text for page in SNIPPETS for text in blocks(page, "toml")])
 def test_toml_examples(text, cli):
     Path("example.toml").write_text(text, encoding="utf-8")
-    option = [] if "defense" in tomllib.loads(text) else ["--defense"]
+    keys = tomllib.loads(text)
+    option = [] if "defense" in keys else ["--attack" if "type" in keys else "--defense"]
     assert cli("run", *option, "example.toml", "--dry-run")[0] == 0
 
 
