@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import long_run
@@ -249,3 +250,15 @@ def test_a_mended_gradient_does_not_inherit_the_attack_on_the_masked_one(tmp_pat
     evaluate(linear, data, defense=toys.Function(torch.Tensor.detach), **options)
     with pytest.raises(robeval.InputError, match="gradient of 'function' has changed"):
         evaluate(linear, data, defense=toys.Function(torch.Tensor.clone), **options)
+
+
+def test_other_noise_is_accepted_only_from_another_kind_of_device(tmp_path):
+    linear, options = toys.linear_classifier(), {"attacks": "null", "out": tmp_path}
+    again = partial(evaluate, linear, toys.labelled(linear, 2), device="cpu", **options)
+    first = again(defense=toys.noisy())
+    stored = json.loads((file := tmp_path / "run.json").read_text()) | {"response": [9.0, 9.0]}
+    file.write_text(json.dumps(stored))
+    with pytest.raises(robeval.InputError, match="other outputs"):
+        again(defense=toys.noisy())
+    file.write_text(json.dumps(stored | {"plan": stored["plan"] | {"device": "cuda:0"}}))
+    assert again(defense=toys.noisy()).robust == first.robust
