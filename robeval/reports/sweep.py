@@ -28,9 +28,7 @@ def check_sweep_folder(folder: Path) -> None:
     table = folder / "sweep.csv"
     if not (table.is_file() and _LAST_COLUMN.encode() in table.read_bytes().partition(b"\n")[0]):
         for file in filter(Path.exists, (table.with_suffix(s) for s in (".csv", ".md", ".png"))):
-            raise InputError(
-                f"'{file}' is not from a sweep. Move it, or choose another --out."
-            )
+            raise InputError(f"'{file}' is not from a sweep. Move it, or choose another --out.")
 
 
 def write_sweep(runs: Sequence[tuple[Labels, Path]], folder: Path) -> tables.Table:
