@@ -34,7 +34,7 @@ class Batching:
     def fitting(
         cls, stages: Mapping[str, Stage], traits: Mapping[str, Traits], plan: Plan, limit: int = 0
     ) -> "Batching":
-        kind = plan.device.partition(":")[0]
+        kind = plan.kind
         largest = max((trait.step_bytes for trait in traits.values()), default=1)
         rows = min(min(_SATURATING_BYTES[kind], plan.memory_bytes) // largest, _MOST_ROWS[kind])
         steps = [(traits[name], stage.graph_steps) for name, stage in stages.items()]

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from robeval.errors import InputError
 from robeval.evaluation.statistics import paired_interval
-from robeval.runs.manifest import differences
+from robeval.runs.manifest import by_name, differences
 from robeval.runs.opening import open_results
 from robeval.runs.results import Results
 from robeval.runs.summary import summarise
@@ -95,7 +95,7 @@ def compare(first: str | Path, second: str | Path) -> Comparison:
         if not report.finished:
             cautions.append(f"{name} is unfinished.")
     own, others = (_by_attack(run, ids) for run in results)
-    ours, theirs = ({a["name"]: a for a in report.spec["attacks"]} for report in reports)
+    ours, theirs = (by_name(report.spec["attacks"]) for report in reports)
     both = [name for name in own if name in others]
     alike = [name for name in both if not any(differences(ours.get(name), theirs.get(name)))]
     return Comparison(

@@ -49,8 +49,8 @@ class Manifest(BaseModel):
             return f"it is from robeval {self.kind}"
         for key in self.spec | wanted.spec:
             stored, new = self.spec.get(key), wanted.spec.get(key)
-            if key in _LISTS and _by_name(stored).keys() <= _by_name(new).keys():
-                new = [_by_name(new)[name] for name in _by_name(stored)]
+            if key in _LISTS and by_name(stored).keys() <= by_name(new).keys():
+                new = [by_name(new)[name] for name in by_name(stored)]
             if key not in _GROWING and (change := _first_change(stored, new, key)):
                 return change
         if not set(self.ids) <= set(wanted.ids):
@@ -74,7 +74,7 @@ class Manifest(BaseModel):
 
     def leads_to(self, later: "Manifest") -> bool:
         """Is `later` this run, grown at most, with each row where it was?"""
-        rows = ((list(_by_name(m.spec.get(key, []))) for m in (self, later)) for key in _LISTS)
+        rows = ((list(by_name(m.spec.get(key, []))) for m in (self, later)) for key in _LISTS)
         return all(old == new[: len(old)] for old, new in rows) and not self.obstacle(later)
 
     def responds_like(self, wanted: "Manifest") -> bool:
@@ -96,7 +96,7 @@ class Manifest(BaseModel):
         """The wanted run, with the stored units and rows where they were."""
         spec, old = dict(wanted.spec), set(self.ids)
         for key in spec.keys() & _LISTS:
-            spec[key] = list((_by_name(self.spec[key]) | _by_name(spec[key])).values())
+            spec[key] = list((by_name(self.spec[key]) | by_name(spec[key])).values())
         if self.kind == "run":
             spec["extra"] = sorted({*self.spec["extra"], *spec["extra"]})
             spec["thorough"] |= self.spec["thorough"]
@@ -114,14 +114,14 @@ def _first_change(first: Any, second: Any, key: str = "") -> str | None:
     return found and "{} was {:.60}, and is now {:.60}".format(*map(str, found))
 
 
-def _by_name(rows: Any) -> dict[str, Any]:
+def by_name(rows: Any) -> dict[str, Any]:
     return {row["name"]: row for row in rows if isinstance(row, dict)}
 
 
 def differences(first: Any, second: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     """The dotted key and both values, wherever two specs differ."""
     if isinstance(first, list) and isinstance(second, list):
-        named = _by_name(first), _by_name(second)
+        named = by_name(first), by_name(second)
         if list(named[0]) != list(named[1]):
             first, second = map(list, named)
         elif named[0]:
